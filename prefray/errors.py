@@ -12,11 +12,27 @@ class UpdateRefused(PrefrayError):
     """A batch could not be used. The weights are those from before it, and worth saving."""
 
 
+class Lost(PrefrayError):
+    """An actor died or hung, through no fault of the job's. Building it again may help."""
+
+
+class MemoryKill(Lost):
+    """Ray ended an actor because its machine was out of memory."""
+
+
+def needs_extra(extra: str, purpose: str) -> PrefrayError:
+    return PrefrayError(
+        f'{purpose} needs the {extra} extra. In prefray\'s folder, run: pip install ".[{extra}]"'
+    )
+
+
 @contextmanager
 def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turn the given kinds of exception into a `PrefrayError` that starts with `context`."""
     try:
         yield
+    except Lost:
+        raise
     except kinds as error:
         raise PrefrayError(f"{context}: {str(error).strip()}") from error
 

@@ -25,6 +25,8 @@ os.environ |= {
     "RAY_worker_niceness": "0",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from prefray.config import LossConfig
 from prefray.losses import LOSSES, Comparison
-from prefray.model.objective import Objective, Targets
+from prefray.model.objective import Guidance, Objective, Targets
 from tests.helpers import gradient, make_model, make_pair, own_logps, random_pairs
 
 betas, epsilons, gaps = st.floats(0.01, 1), st.floats(0, 0.49), st.floats(-30, 30)
@@ -28,10 +28,10 @@ def reduced(logps, lengths=(1, 1), labels=None, weights=None, **settings):
             labels or [1] * len(logps), weights or [1] * len(logps), strict=True
         )
     ]
-    targets = Targets.of(pairs, np.zeros((len(logps), 2), np.float32))
     objective = Objective(config)
     epsilon = config.epsilon if isinstance(config.epsilon, float) else 0.0
-    terms = objective.terms(torch.tensor(logps, dtype=torch.float32), targets, epsilon)
+    targets = Targets.of(pairs, np.zeros((len(logps), 2), np.float32), Guidance(epsilon))
+    terms = objective.terms(torch.tensor(logps, dtype=torch.float32), targets)
     return objective.reduce(terms, targets)[0]
 
 
@@ -142,6 +142,6 @@ def test_a_weight_of_two_is_the_row_twice(name, a, b):
 def test_ties_are_left_out_of_accuracy():
     pairs = [make_pair([5], [6], [7], label=label) for label in (1, 1, 0.75, 0.5)]
     logps = torch.tensor([[1.0, 0], [0, 1], [2, 0], [0, 1]])
-    metrics = Objective(LossConfig()).metrics(logps, Targets.of(pairs, np.zeros((4, 2))), 0)
+    metrics = Objective(LossConfig()).metrics(logps, Targets.of(pairs, np.zeros((4, 2))))
     assert metrics["rewards/accuracies"] == pytest.approx(2 / 3)
     assert metrics["rewards/margins"] == pytest.approx(0.1 * 1 / 4)

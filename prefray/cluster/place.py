@@ -1,24 +1,123 @@
-"""Share out the GPUs among the roles."""
+"""Decide what each role asks Ray for. Roles share CPUs and GPUs only when there are too few."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from prefray.cluster.nodes import Node
+from prefray.config import RoleConfig
+
+MOST_CPUS = 4
+TRAINER_SHARE = 0.51
+"""Over half, so that no two ranks land on one GPU, which NCCL refuses."""
+ACCELERATOR = "ray.io/accelerator-type"
 
 
-class Placement(NamedTuple):
-    """The share of a GPU that each actor asks Ray for. Shares of one GPU add up to one."""
+@dataclass(frozen=True)
+class Want:
+    role: str
+    settings: RoleConfig
+    gpus: int | None
+    """For each worker. None takes one, or a share of one, if the role's nodes have any."""
 
-    trainer: float
-    reference: float
+    @property
+    def labels(self) -> dict[str, str]:
+        accelerator = self.settings.accelerator
+        return self.settings.labels | ({ACCELERATOR: accelerator} if accelerator else {})
+
+    def suits(self, node: Node) -> bool:
+        return node.labels_unknown or self.labels.items() <= node.labels.items()
 
 
-def place(gpus: int, references: int) -> Placement:
-    """The trainer has a GPU to itself unless there is only one. The references share the rest."""
-    if gpus == 0 or references == 0:
-        return Placement(min(gpus, 1), 0)
-    if gpus == 1:
-        return Placement(one_of(references + 1), one_of(references + 1))
-    return Placement(1, one_of(math.ceil(references / (gpus - 1))))
+@dataclass(frozen=True)
+class Request:
+    """`cpus` and `gpus` are for each worker."""
+
+    want: Want
+    cpus: float
+    gpus: float
+
+    def __str__(self) -> str:
+        workers, labels = self.want.settings.workers, self.want.labels
+        parts = [f"{self.cpus:g} CPU"] * bool(self.want.settings.cpus or not self.gpus)
+        parts += [f"{self.gpus:g} GPU"] * bool(self.gpus)
+        where = f" on nodes with {', '.join(map('='.join, labels.items()))}" if labels else ""
+        return f"{workers} {self.want.role}{'s' * (workers > 1)} of {' and '.join(parts)}{where}"
 
 
-def one_of(sharers: int) -> float:
-    return math.floor(10_000 / sharers) / 10_000  # Ray counts in ten-thousandths.
+def place(wants: Sequence[Want], nodes: Sequence[Node]) -> tuple[list[Request], str | None]:
+    """The most generous requests that fit. If none do: the least, and what they lack."""
+    for requests in offers(wants, nodes):
+        if not (unmet := first_unmet(requests, nodes)):
+            return requests, None
+    assert unmet
+    suitable = [node for node in nodes if unmet.want.suits(node)]
+    needed = [sum(r.cpus * r.want.settings.workers for r in requests)]
+    needed += [sum(r.gpus * r.want.settings.workers for r in requests)]
+    shortfall = (
+        f"there is no room for {unmet}. Needed, for all roles: {needed[0]:g} CPUs and"
+        f" {math.ceil(needed[1])} GPUs. Available: {sum(n.cpus for n in suitable):g} CPUs and"
+        f" {sum(n.gpus for n in suitable)} GPUs, on {len(suitable)} suitable nodes"
+    )
+    return requests, shortfall
+
+
+def offers(wants: Sequence[Want], nodes: Sequence[Node]) -> Iterator[list[Request]]:
+    workers = sum(want.settings.workers for want in wants)
+    # So little that CPUs never decide where a role can go, also after a node is lost.
+    smallest = min((node.cpus for node in nodes if node.cpus), default=1)
+    even = min(MOST_CPUS, fraction(smallest, workers))
+    whole = [
+        Request(
+            want,
+            want.settings.cpus or even,
+            any(n.gpus and want.suits(n) for n in nodes) if want.gpus is None else want.gpus,
+        )
+        for want in wants
+    ]
+    sharers = [r for r in whole if r.gpus and r.want.gpus is None and r.want.role != "trainer"]
+    counts = range(1, 1 + sum(request.want.settings.workers for request in sharers))
+    shares = [(1.0, 1.0), *((1.0, fraction(1, count)) for count in counts[1:])]
+    shares += [(TRAINER_SHARE, fraction(1 - TRAINER_SHARE, count)) for count in counts]
+    for trainer, other in shares:
+        offer = [
+            replace(r, gpus=r.gpus * (other if r in sharers else trainer if leads(r) else 1))
+            for r in whole
+        ]
+        yield offer
+        yield [replace(r, cpus=r.want.settings.cpus or 0) for r in offer]
+
+
+def leads(request: Request) -> bool:
+    return request.want.role == "trainer"
+
+
+def fraction(whole: float, sharers: int) -> float:
+    return math.floor(10_000 * whole / sharers) / 10_000  # Ray counts in ten-thousandths.
+
+
+def in_order(requests: Sequence[Request]) -> list[Request]:
+    """Those with the least choice go first."""
+    return sorted(requests, key=lambda r: (not r.want.labels, -r.gpus, -r.cpus))
+
+
+def first_unmet(requests: Sequence[Request], nodes: Sequence[Node]) -> Request | None:
+    cpus, gpus = [node.cpus for node in nodes], [[1.0] * node.gpus for node in nodes]
+    for request in in_order(requests):
+        left, share, count = (
+            request.want.settings.workers,
+            min(request.gpus, 1),
+            math.ceil(request.gpus),
+        )
+        for index, node in enumerate(nodes):
+            while left and node.cpus and request.want.suits(node):
+                free = [gpu for gpu, room in enumerate(gpus[index]) if room >= share - 1e-9]
+                if cpus[index] < request.cpus - 1e-9 or len(free) < count:
+                    break
+                cpus[index] -= request.cpus
+                for gpu in free[:count]:
+                    gpus[index][gpu] -= share
+                left -= 1
+        if left:
+            return request
+    return None

@@ -1,16 +1,20 @@
 """The settings of a run. Imports neither Ray nor torch, so a mistake is reported at once."""
 
+from prefray.config.base import RoleConfig
 from prefray.config.data import Columns, DataConfig, Source
 from prefray.config.load import ConfigLike, load_config
 from prefray.config.loss import LossConfig
-from prefray.config.schema import Config, TrainConfig
+from prefray.config.schema import ClusterConfig, Config, LoraConfig, TrainConfig
 
 __all__ = [
+    "ClusterConfig",
     "Columns",
     "Config",
     "ConfigLike",
     "DataConfig",
+    "LoraConfig",
     "LossConfig",
+    "RoleConfig",
     "Source",
     "TrainConfig",
     "load_config",

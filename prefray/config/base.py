@@ -12,16 +12,27 @@ def from_path(value: Any) -> Any:
 
 Name = Annotated[str, Field(min_length=1), BeforeValidator(from_path)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?$")]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+    """The docstring under each field is its line in docs/configuration.md."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+    )
 
 
 class RoleConfig(Section):
     """How many actors a role has, and what each is given."""
 
     workers: PositiveInt = 1
+    """Actors in this role."""
     cpus: PositiveFloat | None = None
-    labels: dict[str, str] = {}
-    accelerator: Name | None = None
+    """CPUs reserved for each. By default, an even share of the smallest node, up to 4."""
+    labels: dict[str, Label] = {}
+    """Use only nodes with these Ray labels."""
+    accelerator: Label | None = None
+    """Use only nodes with this type of accelerator, such as `H100`."""

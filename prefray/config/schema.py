@@ -1,6 +1,6 @@
-"""Every setting, with its default and its limits. docs/configuration.md describes them."""
+"""Every setting, with its default and its limits."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,27 +12,56 @@ from pydantic import (
     model_validator,
 )
 
-from prefray.config.base import Name, Section
+from prefray.config.base import Name, RoleConfig, Section
 from prefray.config.data import DataConfig
 from prefray.config.loss import LossConfig, NoiseConfig
+from prefray.config.online import GenerationConfig, OnlineConfig
 from prefray.losses import LOSSES
+
+
+class LoraConfig(Section):
+    DEFAULT_RANK: ClassVar = 16
+
+    rank: PositiveInt | None = None
+    """A new adapter's rank; 16 by default."""
+    alpha: PositiveFloat | None = None
+    """Its changes are scaled by alpha over rank. By default, twice the rank."""
+    targets: list[Name] = []
+    """Layers to adapt, such as `[q_proj, v_proj]`. By default, all linear ones but the head."""
+    merge: bool = False
+    """Export the whole model with the adapter added in, in place of the adapter."""
 
 
 class ModelConfig(Section):
     name: Name
+    """A hub id or a folder, of a model or of a LoRA adapter to go on training."""
+    revision: Name | None = None
+    """A branch, tag or commit on the hub."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    lora: None = None
+    """`auto` is bf16 where the hardware has it. Master weights are always fp32."""
+    lora: LoraConfig | None = None
+    """Train a LoRA adapter in place of all weights. `{}` takes the defaults."""
 
 
 class TrainConfig(Section):
     batch_size: PositiveInt = 32
+    """Pairs an update, over all workers. An epoch's last batch may be smaller."""
     epochs: PositiveInt | None = None
+    """1 by default; unlimited if only `train.max_steps` is set."""
     max_steps: PositiveInt | None = None
+    """With `train.epochs` too, the run ends at the first."""
     learning_rate: PositiveFloat = 1e-6
+    """For AdamW, with torch's default betas and eps."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate falls after the warm-up."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share of the updates, rounded up. As in transformers, warm-up starts from 0."""
     weight_decay: NonNegativeFloat = 0.0
+    """Not applied to biases and norms."""
     max_grad_norm: PositiveFloat | None = 1.0
+    """`null` turns clipping off."""
 
     @model_validator(mode="after")
     def has_an_end(self) -> Self:
@@ -43,24 +72,73 @@ class TrainConfig(Section):
 
 class EvalConfig(Section):
     every: PositiveInt | None = None
+    """Updates between evaluations; by default, an epoch's. There is always one at the end."""
+    win_rate: GenerationConfig | None = None
+    """For an offline run: the generators and the judge that measure its win rate."""
 
 
-class TrainerConfig(Section):
-    workers: Annotated[int, Field(ge=1, le=1)] = 1
-    backend: Literal["torch"] = "torch"
+class TrainerConfig(RoleConfig):
+    gpus: Annotated[int, Field(ge=0, le=1)] | None = None
+    """For each worker. By default 1 if the cluster has GPUs."""
+    backend: Literal["torch", "deepspeed"] = "torch"
+    """With several workers, `torch` shards the model with FSDP2."""
+    zero_stage: Annotated[int, Field(ge=1, le=3)] | None = None
+    """For DeepSpeed; 3 by default."""
+    offload: bool = False
+    """For DeepSpeed: keep the optimizer's state in CPU memory."""
     tokens_per_pack: PositiveInt | None = None
+    """The token budget of a forward pass; by default, from the free memory. It changes results
+    only by rounding."""
     recompute: bool | None = None
+    """Recompute activations going backward; by default, if memory is short."""
+
+    @model_validator(mode="after")
+    def fit_the_backend(self) -> Self:
+        if self.backend == "deepspeed":
+            self.zero_stage = self.zero_stage or 3
+        elif self.zero_stage or self.offload:
+            name = "zero_stage" if self.zero_stage else "offload"
+            raise ValueError(f"trainer.{name} has no effect unless trainer.backend is deepspeed")
+        return self
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.workers > 1 or self.backend == "deepspeed"
 
 
-class ReferenceConfig(Section):
+class ReferenceConfig(RoleConfig):
     name: Name | None = None
-    workers: PositiveInt = 1
+    """Another model with the same vocabulary. By default, the policy as it starts."""
+    gpus: NonNegativeInt | None = None
+    """For each worker, which spreads its layers over them. By default one or a share of one."""
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt | None = 200
+    """Updates between checkpoints. With `null`, one is saved only when the run is stopped."""
+    keep: PositiveInt = 2
+    """How many of the newest to keep."""
+
+
+class ClusterConfig(Section):
+    wait: NonNegativeFloat | None = None
+    """Seconds to wait for nodes or busy resources. By default 900 on an autoscaling cluster;
+    on another, 30 for what is busy and none for what is absent."""
+    timeout: PositiveFloat = 3600
+    """Seconds after which an actor that has not answered counts as dead."""
+    restarts: NonNegativeInt = 5
+    """How often a run rebuilds lost actors before it gives up."""
 
 
 class Config(Section):
     output: Name
+    """A folder or an object-store URL. If it holds this same run, the run resumes."""
     cache_dir: Name | None = "~/.cache/prefray"
+    """For tokens and reference scores. `null` turns the cache off."""
     seed: NonNegativeInt = 0
+    """Decides the order of the pairs, the evaluation share, a new adapter and all samples."""
+    trackers: list[Literal["tensorboard", "wandb"]] = []
+    """Where else to send the metrics. Each needs the extra of its name."""
     model: ModelConfig
     data: DataConfig = DataConfig()
     loss: LossConfig = LossConfig()
@@ -69,8 +147,12 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     trainer: TrainerConfig = TrainerConfig()
     reference: ReferenceConfig = ReferenceConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    online: OnlineConfig | None = None
+    """Train on pairs that the policy writes. Absent for offline training."""
 
-    @field_validator("output", "cache_dir")
+    @field_validator("cache_dir")
     @classmethod
     def is_a_folder(cls, path: str | None) -> str | None:
         if path and "://" in path:
@@ -78,7 +160,13 @@ class Config(Section):
         return path
 
     @model_validator(mode="after")
-    def uses_its_reference(self) -> Self:
+    def uses_its_sections(self) -> Self:
         if LOSSES[self.loss.type].reference_free and self.reference != ReferenceConfig():
             raise ValueError(f"reference has no effect: {self.loss.type} uses none")
+        if self.online and self.eval.win_rate:
+            raise ValueError("eval.win_rate has no effect: an online run uses its online section")
         return self
+
+    @property
+    def generation(self) -> GenerationConfig | None:
+        return self.online or self.eval.win_rate

@@ -1,5 +1,6 @@
 """Tokenised pairs: the records that pass between the driver and the roles."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,29 @@ class Pair:
     def lengths(self) -> tuple[int, int]:
         """Scored tokens in each reply."""
         return int(self.chosen.scored.sum()), int(self.rejected.scored.sum())
+
+
+@dataclass(frozen=True, slots=True)
+class Family:
+    """The pairs of one row and prompt. Each reply is there once, however many pairs use it."""
+
+    prompt: Ids
+    replies: list[Reply]
+    members: dict[int, list[int]]
+    """For each pair's index in its batch, the places of its two replies in `replies`."""
+
+
+def families(pairs: Sequence[Pair]) -> list[Family]:
+    found: dict[tuple[int, bytes], tuple[Family, dict[bytes, int]]] = {}
+    for index, pair in enumerate(pairs):
+        new: tuple[Family, dict[bytes, int]] = Family(pair.prompt, [], {}), {}
+        family, places = found.setdefault((pair.row, pair.prompt.tobytes()), new)
+        for reply in pair.replies:
+            place = places.setdefault(reply.ids.tobytes() + reply.scored.tobytes(), len(places))
+            if place == len(family.replies):
+                family.replies.append(reply)
+            family.members.setdefault(index, []).append(place)
+    return [family for family, _ in found.values()]
 
 
 def shared_length(first: Ids, second: Ids) -> int:

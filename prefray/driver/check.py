@@ -2,17 +2,19 @@
 
 from typing import Any
 
-import ray
 import torch
-from transformers import AutoModelForCausalLM
 
 from prefray.cluster.connect import connected, has_cluster
+from prefray.cluster.nodes import this_machine
 from prefray.cluster.place import place
-from prefray.config import ConfigLike, load_config
+from prefray.config import Config, ConfigLike, load_config
 from prefray.driver.job import Job, prepare_job
-from prefray.model.load import DTYPES, Precision, fastest_precision
+from prefray.driver.staff import Staff, wants
+from prefray.model import lora
+from prefray.model.load import DTYPES, Precision, fastest_precision, local_device, skeleton
 from prefray.model.locate import Located
 from prefray.model.memory import LARGEST_PACK, estimate_token_bytes
+from prefray.report.console import say
 
 
 def check(config: ConfigLike, *, train_data: Any = None, eval_data: Any = None) -> dict[str, Any]:
@@ -20,23 +22,26 @@ def check(config: ConfigLike, *, train_data: Any = None, eval_data: Any = None) 
     job = prepare_job(load_config(config), train_data, eval_data)
     if has_cluster():
         with connected():
-            gpus = int(ray.cluster_resources().get("GPU", 0))
+            requests = list(Staff(job.config).requests.values())
     else:
-        gpus = torch.cuda.device_count()
+        requests, shortfall = place(wants(job.config), this_machine())
+        if shortfall:
+            say(f"On this machine {shortfall}")
+    placement = {
+        request.want.role: {
+            "workers": request.want.settings.workers,
+            "device": "cuda" if request.gpus else "cpu",
+            "gpus": request.gpus,
+        }
+        for request in requests
+    }
+    device = "cuda" if requests[0].gpus else "cpu"
     precision = job.config.model.precision
     if precision == "auto":
-        precision = "bf16" if gpus > torch.cuda.device_count() else fastest_precision()
-    shares, device = place(gpus, job.reference_workers), "cuda" if gpus else "cpu"
-    placement = {"trainer": {"workers": 1, "device": device, "gpus": shares.trainer}}
-    if job.reference:
-        placement["reference"] = {
-            "workers": job.reference_workers,
-            "device": device,
-            "gpus": shares.reference,
-        }
+        precision = "bf16" if device != local_device().type == "cpu" else fastest_precision()
     return {
         "data": job.report,
-        "steps": job.order.steps,
+        "steps": job.steps,
         "precision": precision,
         "placement": placement,
         "memory": memory(job, precision, device),
@@ -51,18 +56,32 @@ def memory(job: Job, precision: Precision, device: str) -> dict[str, dict[str, i
     budget = job.config.trainer.tokens_per_pack or LARGEST_PACK[device]
     tokens = max(sizes.max(), min(budget, batch))
 
-    def role(model: Located, bytes_per_weight: int, trains: bool) -> dict[str, int]:
+    def role(source: Located, trains: bool) -> dict[str, int]:
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(model.config())
-        needs = estimate_token_bytes(skeleton, width)
+            model = skeleton(source, precision)
+        needs = estimate_token_bytes(model, width)
+        if trains:
+            lora.adapt(model, source, job.config.model.lora)
+        total = sum(weight.numel() for weight in model.parameters())
+        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         keeps = trains and not job.config.trainer.recompute
         return {
-            "weights": bytes_per_weight * skeleton.num_parameters(),
+            "weights": state_bytes(job.config, total, trained, width) if trains else width * total,
             "activations": int(tokens * (needs.kept if keeps else needs.recomputed)),
         }
 
-    # The master weight, its gradient and Adam's two moments are fp32; bf16 adds a working copy.
-    roles = {"trainer": role(job.policy, 16 + (width if precision == "bf16" else 0), trains=True)}
+    roles = {"trainer": role(job.policy, trains=True)}
     if job.reference:
-        roles["reference"] = role(job.reference, width, trains=False)
+        roles["reference"] = role(job.reference, trains=False)
     return roles
+
+
+def state_bytes(config: Config, total: int, trained: int, width: int) -> int:
+    """A rank's weights, fp32 gradient, master weights and Adam's two moments."""
+    trainer, ranks = config.trainer, config.trainer.workers
+    if trainer.zero_stage:
+        working = width * total / (ranks if trainer.zero_stage == 3 else 1)
+        gradient = 4 * trained / (ranks if trainer.zero_stage > 1 else 1)
+        return int(working + gradient + (0 if trainer.offload else 12 * trained / ranks))
+    working = width * trained if ranks == 1 and width < 4 else 0
+    return (width * (total - trained) + 16 * trained + working) // ranks

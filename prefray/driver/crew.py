@@ -1,104 +1,135 @@
-"""Start the actors that a job needs, and release them when it ends."""
+"""The actors of a run. Starting, resuming and recovering all build them here."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import ray
 import transformers
 
-from prefray.cluster.actor import Actor, node_id
-from prefray.cluster.connect import connected
-from prefray.cluster.place import place
+from prefray.cluster.actor import gather
+from prefray.cluster.place import in_order
+from prefray.cluster.team import Team
 from prefray.data.digest import text_digest
 from prefray.driver.cache import ScoreCache
+from prefray.driver.checkpoints import Checkpoints
 from prefray.driver.job import Job
-from prefray.driver.references import References, Scored
+from prefray.driver.output import RECORD
+from prefray.driver.references import References
+from prefray.driver.staff import Staff
+from prefray.driver.state import State
+from prefray.driver.trainers import Trainers
 from prefray.losses import LossFunction
-from prefray.model.load import Precision, fastest_precision, local_device
-from prefray.model.memory import Plan
+from prefray.model.load import Precision
 from prefray.report.console import say
-from prefray.roles.reference import Reference
-from prefray.roles.role import ScoringRole
-from prefray.roles.trainer import Trainer
+from prefray.report.describe import landing_line, setup_line
 
 
-@dataclass(frozen=True)
 class Crew:
-    trainer: Actor[Trainer]
+    """The trainer outlives the loss of any other role, so that no update is lost with it."""
+
     references: References
-    train: Scored
-    eval: Scored | None
-    plan: Plan
+    teams: dict[str, Team[Any]]
     setup: dict[str, Any]
     """How the run was set up, for summary.json."""
 
+    def __init__(self, job: Job, loss: LossFunction | None, checkpoints: Checkpoints) -> None:
+        self.job, self.loss, self.checkpoints = job, loss, checkpoints
+        self.held: Trainers | None = None
 
-@contextmanager
-def assembled(job: Job, loss: LossFunction | None) -> Iterator[Crew]:
-    config = job.config
-    with connected(), ExitStack() as stack:
-        gpus = place(int(ray.cluster_resources().get("GPU", 0)), job.reference_workers)
-        trainer = stack.enter_context(Actor[Trainer]("trainer", gpus.trainer))
-        actors = [
-            stack.enter_context(Actor[Reference]("reference", gpus.reference))
-            for _ in range(job.reference_workers)
-        ]
-        # Asking every actor at once also has them import the model code side by side.
-        answers = [trainer.run(whereabouts), *(actor.run(whereabouts) for actor in actors)]
-        here, *others = (answer.result() for answer in answers)
-        precision = here.precision if config.model.precision == "auto" else config.model.precision
-        loading = [trainer.create(Trainer, job.policy, precision, job.longest_row, config, loss)]
+    @property
+    def trainers(self) -> Trainers:
+        assert self.held
+        return self.held
 
-        train, held_out = Scored(job.train), Scored(job.eval) if job.eval else None
-        cache = stack.enter_context(closing(open_cache(job, precision, here.device)))
+    def holds(self, state: State) -> bool:
+        """Whether the trainer has the weights that go with this state."""
+        return bool(self.held and self.held.sound and self.held.updates == state.updates)
+
+    @contextmanager
+    def assembled(self, state: State) -> Iterator[None]:
+        job, staff = self.job, Staff(self.job.config)
+        if self.held and self.held.team.request.gpus != staff.requests["trainer"].gpus:
+            self.checkpoints.save(state, self.held)  # It has to share its GPUs now.
+            self.close()
+        with ExitStack() as stack:
+            # Hiring all at once also has them import the model code side by side.
+            self.teams = {"trainer": self.held.team} if self.held else {}
+            for request in in_order(list(staff.requests.values())):
+                if (role := request.want.role) not in self.teams:
+                    self.teams[role] = staff.hire(role)
+                    stack.callback(self.dismiss, role)
+            trainer, fresh = self.teams["trainer"], self.held is None
+            precision = state.precision = self.precision(state)
+            if fresh:
+                held = Trainers(
+                    trainer, job.policy, precision, job.longest_row, job.config, self.loss
+                )
+                self.held = held
+            self.trainers.refuse_unseen(self.checkpoints.output.folder / RECORD)
+            cache = stack.enter_context(closing(self.open_cache(precision)))
+            self.start_references(state, precision, cache)
+            if fresh:
+                self.restore_trainer(state)
+            assert state.plan
+            paths = {
+                "trainer": self.trainers.path,
+                "reference": self.references.prepare(state.plan),
+            }
+            self.setup = {
+                "device": trainer.sites[0].device,
+                "precision": precision,
+                "paths": {role: path for role, path in paths.items() if path},
+                "reference_pairs_to_score": state.missing,
+                "nodes": {n: [s.node for s in t.sites] for n, t in self.teams.items() if t.actors},
+            }
+            say(*(landing_line(n, t.sites) for n, t in self.teams.items() if t.actors))
+            say(setup_line(self.setup, state.plan))
+            yield
+
+    def precision(self, state: State) -> Precision:
+        if (asked := self.job.config.model.precision) != "auto":
+            return asked
+        fastest = {site.precision for site in self.teams["trainer"].sites}
+        return state.precision or ("fp32" if "fp32" in fastest else "bf16")
+
+    def open_cache(self, precision: Precision) -> ScoreCache:
+        if not (self.job.reference and self.job.cache):
+            return ScoreCache(None, "")
+        device = self.teams["reference"].sites[0].device
+        scorer = text_digest(self.job.reference.digest, precision, device, transformers.__version__)
+        return ScoreCache(self.job.cache, scorer)
+
+    def start_references(self, state: State, precision: Precision, cache: ScoreCache) -> None:
+        job, team = self.job, self.teams.get("reference")
+        on_cpu = self.teams["trainer"].sites[0].device == "cpu"
+        take_turns = bool(team and on_cpu and team.shares_device_with(self.teams["trainer"]))
+        self.references = References(team, cache, take_turns)
         if job.reference:
-            train.look_up(job.order, cache)
-            if held_out:
-                held_out.look_up([np.arange(len(held_out.pairs))], cache)
-        take_turns = here.device == "cpu" and here in others
-        references = References(actors, cache, list(filter(None, [train, held_out])), take_turns)
-        if job.reference:
-            source = (job.reference, precision, job.longest_row)
-            loading += [actor.create(Reference, *source) for actor in references.actors]
-        for pending in loading:
-            pending.result()
+            state.train.look_up(job.order, cache)
+            if state.eval:
+                state.eval.look_up([np.arange(len(state.eval.pairs))], cache)
+            self.release_idle(state)
+            self.references.load(job.reference, precision, job.longest_row)
 
-        plan = trainer.call(Trainer.plan, int(job.train.tokens().max())).result()
-        paths = {"trainer": ready(trainer, plan)}
-        for actor in references.actors:
-            paths["reference"] = ready(actor, plan)
-        setup = {
-            "device": here.device,
-            "precision": precision,
-            "paths": paths,
-            "reference_pairs_to_score": references.outstanding,
-        }
-        yield Crew(trainer, references, train, held_out, plan, setup)
+    def release_idle(self, state: State) -> None:
+        if self.references.team and not (state.missing or self.job.config.online):
+            self.references.release()
 
+    def restore_trainer(self, state: State) -> None:
+        gather(self.references.loading)  # The plan goes by the memory that they leave.
+        state.plan = self.trainers.prepare(self.job.longest_pair, state.plan)
+        if state.step:
+            self.trainers.load(
+                self.checkpoints.at(state.step) / "trainer", state.updates, state.ranks
+            )
+        state.ranks = self.job.config.trainer.workers
 
-class Whereabouts(NamedTuple):
-    node: str
-    device: str
-    precision: Precision
+    def dismiss(self, role: str) -> None:
+        if role != "trainer" or not self.held:
+            self.teams[role].release()
 
-
-def whereabouts() -> Whereabouts:
-    return Whereabouts(node_id(), local_device().type, fastest_precision())
-
-
-def open_cache(job: Job, precision: Precision, device: str) -> ScoreCache:
-    if not (job.reference and job.cache):
-        return ScoreCache(None, "")
-    scorer = text_digest(job.reference.digest(), precision, device, transformers.__version__)
-    return ScoreCache(job.cache, scorer)
-
-
-def ready(actor: Actor[Any], plan: Plan) -> str:
-    """Give the actor the trainer's plan, so that both form the same packs; return its path."""
-    actor.call(ScoringRole.follow, plan).result()
-    if reason := actor.call(ScoringRole.plain_path_reason).result():
-        say(f"The {actor.name}'s model takes the slower plain path, because {reason}")
-    return "plain" if reason else "fast"
+    def close(self) -> None:
+        if self.held:
+            self.held.team.release()
+        self.held = None

@@ -1,31 +1,39 @@
-"""Measure the policy on held-out pairs."""
+"""Measure the policy on a set of pairs."""
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from prefray.data.order import in_order
-from prefray.driver.crew import Crew
 from prefray.driver.references import Scored
-from prefray.model.objective import Objective, Targets
-from prefray.report.progress import Progress
-from prefray.roles.trainer import Trainer
+from prefray.driver.session import Session
+from prefray.model.objective import Targets
 
 BATCH_PAIRS = 64
+"""For each rank."""
 
 
-def evaluate(
-    crew: Crew, held_out: Scored, objective: Objective, epsilon: float, progress: Progress
-) -> dict[str, float | None]:
-    batches = crew.references.ahead(held_out, in_order(held_out.pairs, BATCH_PAIRS))
-    scores = [
-        crew.trainer.call(Trainer.score, batch.pairs).result()
-        for batch in progress.track("Evaluating", batches, -(-len(held_out.pairs) // BATCH_PAIRS))
-    ]
-    logps, targets = (
-        torch.from_numpy(np.concatenate(scores)),
-        Targets.of(held_out.pairs, held_out.logps),
-    )
-    loss, _ = objective.reduce(objective.terms(logps, targets, epsilon), targets)
-    metrics = objective.metrics(logps, targets, epsilon)
+def policy_scores(session: Session, scored: Scored, title: str) -> Tensor:
+    """The policy's scores of a whole set. This also completes its reference scores."""
+    crew, scores = session.crew, []
+    indices = in_order(scored.pairs, BATCH_PAIRS * session.job.config.trainer.workers)
+    for batch in session.progress.track(
+        title, crew.references.ahead(scored, indices), len(indices)
+    ):
+        session.signals.check()
+        scores.append(crew.trainers.score(batch.pairs))
+    return torch.from_numpy(np.concatenate(scores))
+
+
+def margins(session: Session, scored: Scored, title: str) -> np.ndarray:
+    logps = policy_scores(session, scored, title)
+    return session.objective.compare(logps, Targets.of(scored.pairs, scored.logps)).margin.numpy()
+
+
+def evaluate_pairs(session: Session, held_out: Scored) -> dict[str, float | None]:
+    logps, objective = policy_scores(session, held_out, "Evaluating"), session.objective
+    targets = Targets.of(held_out.pairs, held_out.logps, session.state.noise.for_evaluation())
+    loss, _ = objective.reduce(objective.terms(logps, targets), targets)
+    metrics = objective.metrics(logps, targets)
     accuracy = metrics.pop("rewards/accuracies")
     return {"accuracy": accuracy, "loss": loss, "pairs": len(held_out.pairs), **metrics}

@@ -35,8 +35,21 @@ class Job:
         return cache_folder(self.config)
 
     @property
-    def reference_workers(self) -> int:
-        return self.config.reference.workers if self.reference else 0
+    def steps(self) -> int:
+        return self.order.steps
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.order.steps_per_epoch
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of any data besides the pairs, by a name for the message that it has changed."""
+        return {}
+
+    @property
+    def longest_pair(self) -> int:
+        return int(self.train.tokens().max())
 
     @cached_property
     def longest_row(self) -> int:
@@ -61,10 +74,10 @@ def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -
     if eval_data is not None and data.eval_share:
         raise PrefrayError("data.eval_share has no effect when eval_data is given")
 
-    policy = locate(config.model.name)
+    policy = locate_policy(config)
     reference = None if LOSSES[config.loss.type].reference_free else policy
     if config.reference.name:
-        reference = locate(config.reference.name)
+        reference = locate(config.reference.name, trusted=config.model.trust_remote_code)
     shapes = [model.config().get_text_config() for model in {policy, reference or policy}]
     tokenizer = policy.tokenizer()
     if (
@@ -104,6 +117,17 @@ def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -
         "pairs_per_epoch": order.quotas,
     }
     return Job(config, policy, reference, tokenizer, train, held_out, order, report)
+
+
+def locate_policy(config: Config) -> Located:
+    model, lora = config.model, config.model.lora
+    policy = locate(model.name, model.revision, model.trust_remote_code)
+    if policy.adapter and lora and (lora.rank or lora.alpha or lora.targets):
+        raise PrefrayError(
+            f"{model.name} is an adapter, which keeps its own rank, alpha and targets;"
+            " remove them from model.lora"
+        )
+    return policy
 
 
 def cache_folder(config: Config) -> Path | None:

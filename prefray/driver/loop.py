@@ -1,71 +1,60 @@
-"""The training loop."""
+"""The training loop, for offline and online runs alike."""
 
-import time
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any
 
-from prefray.driver.crew import Crew
-from prefray.driver.evaluate import evaluate
-from prefray.driver.job import Job
-from prefray.driver.output import Output
+from prefray.driver.evaluate import evaluate_pairs, margins
+from prefray.driver.references import Batch
 from prefray.driver.schedule import learning_rate
-from prefray.model.objective import Objective
-from prefray.noise.estimate import FlipRate
-from prefray.report.progress import Progress
-from prefray.roles.trainer import Trainer
-
-Callback = Callable[[dict[str, Any]], bool | None]
-"""Gets each update's metrics. Returning True ends the run early, with the model saved."""
+from prefray.driver.session import Session
+from prefray.driver.source import Source
 
 
-def run_loop(
-    job: Job,
-    crew: Crew,
-    objective: Objective,
-    output: Output,
-    callbacks: Sequence[Callback],
-    started: float,
-) -> dict[str, Any]:
-    config, steps = job.config, job.order.steps
-    eval_every = config.eval.every or job.order.steps_per_epoch
-    noise = FlipRate(job.train)
-    pairs, evaluation = 0, None
+def run_loop(session: Session, source: Source) -> None:
+    state, batches = session.state, source.batches()
+    while True:
+        if state.line:
+            conclude(session, source, state.line)
+        session.signals.check()
+        if state.stopped or state.step >= session.job.steps:
+            break
+        if state.noise.wants_margins(state.step):
+            state.noise.review(margins(session, state.train, "Reviewing the labels"))
+        update(session, source, next(batches))
+    if state.evaluation is None:
+        state.evaluation = evaluate(session, source)
 
-    with Progress(steps, crew.plan) as progress:
-        for step, batch in enumerate(crew.references.ahead(crew.train, job.order), start=1):
-            epsilon = noise.epsilon if config.loss.epsilon == "auto" else config.loss.epsilon or 0.0
-            rate = learning_rate(config.train, step - 1, steps)
-            update = crew.trainer.call(
-                Trainer.step, batch.pairs, batch.reference, rate, epsilon
-            ).result()
-            noise.observe(batch.indices, update.margins)
 
-            pairs += len(batch.pairs)
-            seconds = time.monotonic() - started
-            metrics = {"step": step, "time": seconds, "pairs": len(batch.pairs), **update.metrics}
-            if config.loss.epsilon is not None:
-                metrics["epsilon"] = epsilon
-            evaluation = None
-            try:
-                if crew.eval and (step % eval_every == 0 or step == steps):
-                    evaluation = evaluate(crew, crew.eval, objective, epsilon, progress)
-                    metrics |= {f"eval/{name}": value for name, value in evaluation.items()}
-            finally:  # The update was made, whatever becomes of its evaluation.
-                output.log(metrics)
-            progress.update(metrics, update.plan)
-            if any([callback(metrics) for callback in callbacks]):  # noqa: C419 (call them all)
-                break
+def update(session: Session, source: Source, batch: Batch) -> None:
+    """The state changes only once the trainer has answered, and then all at once."""
+    job, state, done = session.job, session.state, None
+    measures: dict[str, Any] = {"loss": None}
+    if batch.pairs:
+        rate = learning_rate(job.config.train, state.step, job.steps)
+        guidance = state.noise.guide(batch.indices, batch.pairs)
+        done = session.crew.trainers.step(batch.pairs, batch.reference, rate, guidance)
+        measures = done.metrics | state.noise.observe(batch.indices, batch.pairs, done.margins)
+        state.plan = done.plan
+    measures |= batch.metrics | source.trained(batch, done)
+    state.step, state.updates = state.step + 1, state.updates + bool(done)
+    state.pairs, state.seconds = state.pairs + len(batch.pairs), session.clock()
+    state.line = {"step": state.step, "time": state.seconds, "pairs": len(batch.pairs), **measures}
+    state.evaluation = None
 
-        output.save_model(crew.trainer, job.tokenizer)
-        if crew.eval and evaluation is None:
-            evaluation = evaluate(crew, crew.eval, objective, epsilon, progress)
 
-    return {
-        "steps": step,
-        "pairs": pairs,
-        "data": job.report,
-        "eval": evaluation,
-        "noise": asdict(noise.estimate),
-        "setup": crew.setup | update.plan._asdict(),
-    }
+def conclude(session: Session, source: Source, line: dict[str, Any]) -> None:
+    """Evaluate, log and save. If an actor is lost on the way, the next session does this again."""
+    job, state = session.job, session.state
+    if state.step % (job.config.eval.every or job.steps_per_epoch) == 0 or state.step == job.steps:
+        state.evaluation = evaluate(session, source)
+        line |= {f"eval/{name}": value for name, value in state.evaluation.items()}
+    session.output.append("metrics.jsonl", [line])
+    state.line = None
+    session.progress.update(line, state.plan)
+    state.stopped = any([callback(line) for callback in session.callbacks])  # noqa: C419 (call all)
+    if (every := job.config.checkpoint.every) and state.step % every == 0:
+        session.checkpoints.save(state, session.crew.trainers)
+
+
+def evaluate(session: Session, source: Source) -> dict[str, Any]:
+    held_out = session.state.eval
+    return (evaluate_pairs(session, held_out) if held_out else {}) | source.evaluate()

@@ -1,88 +1,139 @@
-"""A run's output folder. Nothing that is already there is ever replaced."""
+"""A run's output folder, on a disk or in an object store."""
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
-from transformers import PreTrainedTokenizerBase
 
-from prefray.cluster.actor import Actor
-from prefray.config import Config
+from prefray.config import Config, load_config
+from prefray.driver import lock
 from prefray.errors import PrefrayError, explained
-from prefray.roles.trainer import Trainer
+from prefray.storage import Folder, fetched, flush, folder_at, write_whole
+
+FORMAT = 1
+"""Of run.json, and of each checkpoint's state.json."""
+RECORD, JOURNALS = "run.json", ("metrics.jsonl", "pairs.jsonl", "samples.jsonl")
 
 
 class Output:
+    local: Path
+    """Has the journals: files that grow line by line. For an object store it is a working copy."""
+
     def __init__(self, name: str) -> None:
-        self.name, self.folder = name, Path(name).expanduser().absolute()
+        self.name, self.folder = name, folder_at(name)
         self.model = self.folder / "model"
-        self.updates = 0
 
     def refuse_if_unsafe(self) -> None:
-        if "working_dir_files" in self.folder.resolve().parts:
+        if isinstance(self.folder, Path) and "working_dir_files" in self.folder.resolve().parts:
             raise PrefrayError(
                 f"the output {self.name} is inside a Ray job's temporary working directory, and"
-                " would be lost with it; give an absolute path on shared storage"
+                " would be lost with it; give an absolute path on shared storage, or an s3:// URL"
             )
         with self.writing():
-            if self.folder.exists() and any(self.folder.iterdir()):
-                raise self.used()
-
-    def used(self) -> PrefrayError:
-        return PrefrayError(f"the output {self.name} is not empty; choose another, or remove it")
+            names = {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
+        if RECORD not in names and names - {lock.NAME, f"{RECORD}.partial"}:
+            raise PrefrayError(
+                f"the output {self.name} is not empty, and holds no run; choose another"
+            )
 
     @contextmanager
-    def claimed(self, config: Config) -> Iterator[None]:
-        """Of two runs that start together, one creates config.yaml and the other is refused."""
-        claim = self.folder / "config.yaml"
-        with self.writing():
-            self.folder.mkdir(parents=True, exist_ok=True)
+    def opened(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            with self.writing():
+                if isinstance(self.folder, Path):
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    stack.callback(remove_if_empty, self.folder)
+                stack.enter_context(lock.locked(self.folder))
+                self.local = stack.enter_context(fetched(self.folder, *JOURNALS))
             try:
-                with claim.open("x", encoding="utf-8") as file:
-                    yaml.safe_dump(config.model_dump(), file, sort_keys=False, allow_unicode=True)
-            except FileExistsError:
-                raise self.used() from None
-        try:
-            yield
-        finally:
-            if not self.updates:  # Nothing to keep, so the same command may be tried again.
-                with suppress(OSError):
-                    claim.unlink()
-                    self.folder.rmdir()
+                yield
+            finally:
+                with suppress(PrefrayError):  # A checkpoint has all that a resumed run needs.
+                    self.sync()
+                    if not self.has_run():  # Nothing to keep, so leave no trace.
+                        for name in ("config.yaml", *JOURNALS, RECORD):
+                            (self.folder / name).unlink(missing_ok=True)
 
-    def refuse_if_unseen(self, trainer: Actor[Trainer]) -> None:
-        if not trainer.run(Path.exists, self.folder / "config.yaml").result():
-            raise PrefrayError(f"the trainer's node cannot see {self.folder}; use shared storage")
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        self.updates += 1
-        with self.writing(), (self.folder / "metrics.jsonl").open("a") as file:
-            file.write(json.dumps(finite(metrics)) + "\n")
-
-    def save_model(
-        self, trainer: Actor[Trainer], tokenizer: PreTrainedTokenizerBase, name: str = "model"
-    ) -> Path:
-        """The folder gets its name only once it is complete."""
-        partial = self.folder / f"{name}.partial"
-        trainer.call(Trainer.export, partial).result()
+    def has_run(self) -> bool:
+        """Whether there is any work here that a different run would overwrite."""
+        own = {lock.NAME, RECORD, "config.yaml", *JOURNALS}
         with self.writing():
-            tokenizer.save_pretrained(partial)
-            return partial.rename(self.folder / name)
+            others = any(path.name not in own for path in self.folder.iterdir())
+        return others or any(self.sizes().values())
 
-    def save_summary(self, summary: dict[str, Any]) -> None:
+    def recorded(self) -> tuple[Config, dict[str, Any]]:
+        with explained(f"cannot read the run in {self.name}", OSError, ValueError, KeyError):
+            record = self.read(RECORD)
+            refuse_newer_format(record, self.folder)
+            return load_config(record["config"]), record["contents"]
+
+    def record(self, config: Config, contents: dict[str, Any]) -> None:
+        """run.json is what resume goes by, so config.yaml is the user's to edit and to run."""
+        settings = config.model_dump(mode="json")
+        self.write(RECORD, {"format": FORMAT, "contents": contents, "config": settings})
+        self.write("config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+
+    def read(self, name: str) -> Any:
+        return json.loads((self.folder / name).read_bytes())
+
+    def write(self, name: str, content: str | dict[str, Any]) -> None:
+        text = content if isinstance(content, str) else json.dumps(finite(content), indent=2) + "\n"
         with self.writing():
-            (self.folder / "summary.json").write_text(json.dumps(finite(summary), indent=2) + "\n")
+            write_whole(self.folder / name, text.encode())
 
-    def writing(self) -> Any:
-        return explained(f"cannot write to the output {self.name}", OSError)
+    def append(self, journal: str, rows: Iterable[dict[str, Any]]) -> None:
+        """A resumed run cuts each journal back to where it stood at the checkpoint."""
+        assert journal in JOURNALS
+        with self.writing(), (self.local / journal).open("a") as file:
+            file.writelines(json.dumps(finite(row)) + "\n" for row in rows)
+
+    def sizes(self) -> dict[str, int]:
+        paths = (self.local / name for name in JOURNALS)
+        return {path.name: path.stat().st_size for path in paths if path.exists()}
+
+    def sync(self) -> dict[str, int]:
+        """Make the journals safe, and return their sizes."""
+        with self.writing():
+            for name in self.sizes():
+                if isinstance(self.folder, Path):
+                    flush(self.local / name)
+                else:
+                    self.folder.fs.put_file(str(self.local / name), (self.folder / name).path)
+        return self.sizes()
+
+    def rewind(self, sizes: dict[str, int]) -> None:
+        with self.writing():
+            for name, size in self.sizes().items():
+                os.truncate(self.local / name, min(size, sizes.get(name, 0)))
+
+    def writing(self) -> AbstractContextManager[None]:
+        # An object store's client has errors of its own, such as for missing credentials.
+        kind = OSError if isinstance(self.folder, Path) else Exception
+        return explained(f"cannot write to the output {self.name}", kind)
+
+
+def refuse_newer_format(record: dict[str, Any], folder: Folder) -> None:
+    if record["format"] > FORMAT:
+        raise PrefrayError(
+            f"{folder} has format {record['format']}, and this prefray reads up to {FORMAT};"
+            " upgrade prefray"
+        )
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def finite(value: Any) -> Any:
     """JSON has no NaN, which an evaluation can give, so it is written as null."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

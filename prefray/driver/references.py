@@ -1,95 +1,120 @@
-"""Supply batches with their reference scores: from the cache, or from actors that run ahead."""
+"""Reference scores: from the cache, or from actors that run ahead of the trainer."""
 
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from prefray.cluster.actor import Actor, Pending
+from prefray.cluster.actor import Pending, gather
+from prefray.cluster.team import Team
 from prefray.data.pairs import Logps, Pair
 from prefray.data.pairset import Indices, PairSet
 from prefray.driver.cache import ScoreCache
+from prefray.driver.trainers import follow
+from prefray.model.load import Precision
+from prefray.model.locate import Located
+from prefray.model.memory import Plan
 from prefray.roles.reference import Reference
 
 BATCHES_AHEAD = 2
 """For each actor."""
 
 
-class Batch(NamedTuple):
+@dataclass(frozen=True)
+class Batch:
     indices: Indices
+    """Each pair's place in the training set, or -1 for one that was generated."""
     pairs: list[Pair]
     reference: Logps
-
-
-class Request(NamedTuple):
-    batch: Indices
-    asked: Indices
-    answer: Pending[Logps] | None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """Go into the update's line."""
 
 
 class Scored:
-    """A set of pairs, and its reference scores as far as they are known. Without a reference, 0."""
+    """A set of pairs, and its reference scores as far as they are known. The others are NaN."""
 
-    def __init__(self, pairs: PairSet) -> None:
+    def __init__(self, pairs: PairSet, has_reference: bool = True) -> None:
         self.pairs = pairs
-        self.logps = np.zeros((len(pairs), 2), np.float32)
-        self.missing = np.zeros(len(pairs), bool)
+        self.logps = np.full((len(pairs), 2), np.nan if has_reference else 0, np.float32)
+        self.known = np.full(len(pairs), not has_reference)
+        self.needed = np.zeros(len(pairs), bool)
+        self.looked_up = False
+
+    @property
+    def missing(self) -> NDArray[np.bool_]:
+        return self.needed & ~self.known
 
     def look_up(self, batches: Iterable[Indices], cache: ScoreCache) -> None:
-        """Take from the cache what these batches need, and mark the rest as missing."""
+        """Note what these batches need, and take it from the cache where it is there."""
         for batch in batches:
-            self.missing[batch] = True
-        for index in np.flatnonzero(self.missing).tolist():
+            self.needed[batch] = True
+        # A resumed run goes by its checkpoint alone, as if it had never stopped.
+        for index in [] if self.looked_up else np.flatnonzero(self.missing).tolist():
             if found := cache.get(self.pairs[index]):
-                self.logps[index], self.missing[index] = found, False
+                self.logps[index], self.known[index] = found, True
+        self.looked_up = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logps": self.logps, "known": self.known}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.logps, self.known, self.looked_up = state["logps"], state["known"], True
 
 
 class References:
-    def __init__(
-        self,
-        actors: Sequence[Actor[Reference]],
-        cache: ScoreCache,
-        sets: Sequence[Scored],
-        take_turns: bool,
-    ) -> None:
+    def __init__(self, team: Team[Reference] | None, cache: ScoreCache, take_turns: bool) -> None:
         """Processes that share CPU cores slow each other down, so there they `take_turns`."""
-        self.actors, self.cache, self.take_turns = actors, cache, take_turns
-        self.rotation = itertools.cycle(actors)
-        self.outstanding = sum(int(scored.missing.sum()) for scored in sets)
-        self.release_if_done()
+        self.team, self.cache, self.take_turns = team, cache, take_turns
+        self.turns = itertools.count()
+        self.loading: list[Pending[None]] = []
+
+    def load(self, model: Located, precision: Precision, max_length: int) -> None:
+        """Returns while the model is still loading."""
+        if self.team:
+            self.team.refuse_unseen(model.folders, "the reference model")
+            gpus = int(self.team.request.gpus)
+            self.loading = self.team.create(Reference, model, precision, max_length, gpus)
+
+    def prepare(self, plan: Plan) -> str | None:
+        gather(self.loading)
+        return follow(self.team, plan) if self.team else None
+
+    def score(self, pairs: Sequence[Pair]) -> Pending[Logps]:
+        """Ask the actor whose turn it is."""
+        assert self.team
+        actor = self.team.actors[next(self.turns) % len(self.team.actors)]
+        return actor.call(Reference.score, pairs)
 
     def ahead(self, scored: Scored, batches: Iterable[Indices]) -> Iterator[Batch]:
-        requests: deque[Request] = deque()
+        """A batch with any score missing is scored whole, so packs do not depend on the cache."""
+        requests: deque[tuple[Indices, list[Pair], Pending[Logps] | None]] = deque()
+        unasked = scored.missing
         for batch in batches:
-            requests.append(self.request(scored, batch))
-            if len(requests) > BATCHES_AHEAD * len(self.actors):
-                yield self.collect(scored, requests.popleft())
+            pairs = scored.pairs.take(batch)
+            answer = self.score(pairs) if unasked[batch].any() else None
+            unasked[batch] = False
+            if answer and self.take_turns:
+                answer.result()
+            requests.append((batch, pairs, answer))
+            while len(requests) > BATCHES_AHEAD * (len(self.team.actors) if self.team else 0):
+                yield self.collect(scored, *requests.popleft())
         while requests:
-            yield self.collect(scored, requests.popleft())
+            yield self.collect(scored, *requests.popleft())
 
-    def request(self, scored: Scored, batch: Indices) -> Request:
-        asked = np.array(list(dict.fromkeys(batch[scored.missing[batch]])), np.int64)
-        if not len(asked):
-            return Request(batch, asked, None)
-        scored.missing[asked] = False
-        answer = next(self.rotation).call(Reference.score, scored.pairs.take(asked))
-        if self.take_turns:
-            answer.result()
-        return Request(batch, asked, answer)
-
-    def collect(self, scored: Scored, request: Request) -> Batch:
-        batch, asked, answer = request
+    def collect(
+        self, scored: Scored, batch: Indices, pairs: list[Pair], answer: Pending[Logps] | None
+    ) -> Batch:
         if answer:
-            scored.logps[asked] = answer.result()
-            self.cache.put(scored.pairs.take(asked), scored.logps[asked])
-            self.outstanding -= len(asked)
-            self.release_if_done()
-        return Batch(batch, scored.pairs.take(batch), scored.logps[batch])
+            logps, new = answer.result(), ~scored.known[batch]
+            scored.logps[batch[new]], scored.known[batch] = logps[new], True
+            self.cache.put(pairs, logps)
+        return Batch(batch, pairs, scored.logps[batch])
 
-    def release_if_done(self) -> None:
-        if not self.outstanding:
-            for actor in self.actors:
-                actor.release()
-            self.actors = []
+    def release(self) -> None:
+        if self.team:
+            self.team.release()
+        self.team = None

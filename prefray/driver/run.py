@@ -1,26 +1,27 @@
-"""A whole run: prepare the job, start the actors, train, save."""
+"""A whole run: prepare the job, claim the output, train."""
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from prefray.config import ConfigLike, load_config
-from prefray.driver.crew import assembled
-from prefray.driver.job import prepare_job
-from prefray.driver.loop import Callback, run_loop
+from prefray.driver.finish import finish
+from prefray.driver.identity import contents, differences
+from prefray.driver.job import Job, prepare_job
 from prefray.driver.output import Output
-from prefray.errors import UpdateRefused
+from prefray.driver.session import Callback
+from prefray.driver.supervise import Supervisor
+from prefray.errors import PrefrayError
 from prefray.losses import LossFunction
-from prefray.model.objective import Objective
 from prefray.report.console import say, status
-from prefray.report.describe import data_lines, result_lines, setup_line
+from prefray.report.describe import data_lines, result_lines
+from prefray.storage import Folder
 
 
 class Result(NamedTuple):
     summary: dict[str, Any]
     """What summary.json holds."""
-    model_path: Path
+    model_path: Folder
 
 
 def train(
@@ -31,7 +32,7 @@ def train(
     loss: LossFunction | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """Train a model on preferences.
+    """Train a model on preferences. If the output holds this same run, go on with it.
 
     Args:
         config: The path of a YAML file, a dict of the same shape, or a `Config`.
@@ -47,22 +48,44 @@ def train(
     settings = load_config(config)
     output = Output(settings.output)
     output.refuse_if_unsafe()
-    with status("Preparing the data"):
-        job = prepare_job(settings, train_data, eval_data)
-    say(*data_lines(job.report))
-    say("Starting Ray and loading the models")
-    with output.claimed(job.config), assembled(job, loss) as crew:
-        output.refuse_if_unseen(crew.trainer)
-        say(setup_line(crew.setup, crew.plan))
-        try:
-            summary = run_loop(
-                job, crew, Objective(settings.loss, loss), output, callbacks, started
-            )
-        except UpdateRefused as error:
-            if not output.updates:
-                raise
-            saved = output.save_model(crew.trainer, job.tokenizer, f"model-step-{output.updates}")
-            raise UpdateRefused(f"{error}. The last good weights are in {saved}") from None
-        output.save_summary(summary)
-    say(*result_lines(summary), f"The model is in {Path(settings.output, 'model')}")
+    with output.opened():
+        with status("Preparing the data"):
+            job = prepare_job(settings, train_data, eval_data)
+            found = contents(job, {"custom loss": loss})
+        say(*data_lines(job.report))
+        refuse_another_run(output, job, found)
+        if summary := finished(output, job):
+            say(f"The run in {output.name} is already finished")
+        else:
+            supervisor = Supervisor(job, output, loss, callbacks, started)
+            (output.folder / "summary.json").unlink(missing_ok=True)  # The run was made longer.
+            output.record(job.config, found)
+            say("Starting Ray and loading the models")
+            summary = supervisor.run(finish)
+    say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
     return Result(summary, output.model)
+
+
+def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
+    if not output.has_run():
+        return
+    config, before = output.recorded()
+    changes = differences(config, job.config) or [
+        f"{name} changed, from {before.get(name)} to {now}"
+        for name, now in found.items()
+        if before.get(name) != now
+    ]
+    if changes:
+        raise PrefrayError(
+            f"the output {output.name} holds a different run: {'; '.join(changes)}."
+            " Undo that to resume it, or choose another output"
+        )
+
+
+def finished(output: Output, job: Job) -> dict[str, Any] | None:
+    if not (output.folder / "summary.json").exists():
+        return None
+    summary = output.read("summary.json")
+    if summary["steps"] > job.steps:
+        raise PrefrayError(f"the run in {output.name} is already past update {job.steps}")
+    return summary if summary["stopped_early"] or summary["steps"] == job.steps else None

@@ -1,9 +1,11 @@
-"""Load and export a model's weights."""
+"""Load a model's weights."""
 
-from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from accelerate import init_empty_weights
+from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.utils import logging
 
@@ -26,28 +28,50 @@ def fastest_precision() -> Precision:
 
 
 def load(source: Located, precision: Precision) -> PreTrainedModel:
-    """The model on this process's device, in evaluation mode, which turns off every dropout."""
+    """The model on the CPU, in evaluation mode, which turns off every dropout."""
+    return read(source, dtype=DTYPES[precision])
+
+
+def mapped(source: Located, precision: Precision) -> PreTrainedModel:
+    """Like `load`, but the weights stay in their files, in the files' type, until `settle`."""
+    config = source.config()
+    config.dtype = None  # Then transformers goes by the files, and has nothing to convert.
+    model = read(source, dtype="auto", config=config)
+    # Buffers that the model computes must not be rounded to the files' type.
+    with init_empty_weights(include_buffers=False):
+        twin = skeleton(source, precision)
+    stored = twin.state_dict()
+    for name, buffer in twin.named_buffers():
+        own = model.get_buffer(name)
+        own.data = own.to(buffer.dtype) if name in stored else buffer
+    return model
+
+
+def settle(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None:
+    """Copy a mapped module's weights to this process's device, except any already sharded."""
+    for weight in module.parameters():
+        if not (isinstance(weight, DTensor) or hasattr(weight, "ds_id")):
+            dtype = trained if weight.requires_grad else frozen
+            weight.data = weight.data.to(local_device(), dtype, copy=True)
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(local_device())
+
+
+def skeleton(source: Located, precision: Precision) -> PreTrainedModel:
+    return AutoModelForCausalLM.from_config(
+        source.config(), dtype=DTYPES[precision], trust_remote_code=source.trusted
+    )
+
+
+def read(source: Located, **options: Any) -> PreTrainedModel:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     with explained(f"cannot load the weights of {source.name}", Exception):
         model, report = AutoModelForCausalLM.from_pretrained(
-            source.name, dtype=DTYPES[precision], output_loading_info=True, **source.options
+            source.name, output_loading_info=True, **options, **source.options
         )
-        model.to(local_device())
     if missing := sorted(report["missing_keys"]):
         raise PrefrayError(
             f"{source.name} lacks {len(missing)} of the weights, such as {missing[0]}"
         )
     return model.eval()
-
-
-def export(model: PreTrainedModel, folder: Path) -> None:
-    # save_pretrained refuses generation settings that from_pretrained accepts, and many published
-    # models have such. Writing them apart keeps them, and cannot cost the trained weights.
-    generation = model.generation_config
-    model.generation_config = type(generation)()
-    try:
-        model.save_pretrained(folder)
-    finally:
-        model.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prefray.errors import Lost
 from prefray.model.probe import probe_pairs
 from prefray.model.score import Scorer, decoder_layers
 
@@ -22,6 +23,17 @@ USABLE = 0.7
 class Plan(NamedTuple):
     tokens_per_pack: int
     recompute: bool
+
+
+class OutOfMemory(Lost):
+    """A rank ran out of memory, which leaves the others waiting. All must start again."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self.plan = plan
+
+    def __str__(self) -> str:
+        return "a trainer ran out of memory"
 
 
 class TokenBytes(NamedTuple):

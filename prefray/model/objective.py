@@ -1,7 +1,8 @@
 """Apply a loss to scored pairs: labels, weights, the SFT term, and the reduction over an update."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,24 +13,37 @@ from prefray.data.pairs import Logps, Pair
 from prefray.errors import PrefrayError
 from prefray.losses import LOSSES, Comparison, LossFunction
 
-CPU = torch.device("cpu")
+
+@dataclass(frozen=True)
+class Guidance:
+    """What the driver knows of the labels' noise, for one batch."""
+
+    epsilon: float = 0.0
+
+
+UNGUIDED = Guidance()
 
 
 @dataclass(frozen=True)
 class Targets:
-    """All that the loss needs besides the policy's scores, with a row for each pair."""
+    """All that the loss needs besides the policy's scores. Tensors have a row for each pair."""
 
     reference: Tensor
     lengths: Tensor
     labels: Tensor
     weights: Tensor
+    epsilon: float
 
     @classmethod
-    def of(cls, pairs: Iterable[Pair], reference: Logps, device: torch.device = CPU) -> "Targets":
+    def of(cls, pairs: Iterable[Pair], reference: Logps, guidance: Guidance = UNGUIDED) -> Self:
         facts = [(*pair.lengths, pair.label, pair.weight) for pair in pairs]
         table = torch.from_numpy(np.hstack([reference, facts], dtype=np.float32))
-        table = table.to(device, non_blocking=True)
-        return cls(table[:, :2], table[:, 2:4], table[:, 4], table[:, 5])
+        return cls(table[:, :2], table[:, 2:4], table[:, 4], table[:, 5], guidance.epsilon)
+
+    def take(self, members: list[int], device: torch.device) -> Self:
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        taken: Any = {k: v[members].to(device, non_blocking=True) for k, v in tensors.items()}
+        return replace(self, **taken)
 
 
 class Objective:
@@ -37,18 +51,18 @@ class Objective:
         self.config, self.loss = config, LOSSES[config.type]
         self.function = function or self.loss.function
 
-    def compare(self, logps: Tensor, targets: Targets, epsilon: float) -> Comparison:
+    def compare(self, logps: Tensor, targets: Targets) -> Comparison:
         ratios = logps - targets.reference
         if self.config.length_average or self.loss.reference_free:
             ratios = ratios / targets.lengths
         chosen, rejected = ratios.unbind(1)
         chosen_length, rejected_length = targets.lengths.unbind(1)
-        beta, gamma = self.config.beta, self.config.gamma or 0.0
+        beta, epsilon, gamma = self.config.beta, targets.epsilon, self.config.gamma or 0.0
         return Comparison(chosen, rejected, chosen_length, rejected_length, beta, epsilon, gamma)
 
-    def terms(self, logps: Tensor, targets: Targets, epsilon: float) -> Tensor:
+    def terms(self, logps: Tensor, targets: Targets) -> Tensor:
         """Each pair's weighted loss. A soft label mixes the pair with its mirror image."""
-        comparison = self.compare(logps, targets, epsilon)
+        comparison = self.compare(logps, targets)
         sides = [self.function(comparison), self.function(comparison.flipped())]
         if getattr(sides[0], "shape", None) != targets.labels.shape:
             raise PrefrayError("a loss must return a tensor with one value for each pair")
@@ -63,9 +77,9 @@ class Objective:
             return -(-total / weight).log().item(), -total.item()
         return (total / weight).item(), weight.item()
 
-    def metrics(self, logps: Tensor, targets: Targets, epsilon: float) -> dict[str, float | None]:
+    def metrics(self, logps: Tensor, targets: Targets) -> dict[str, float | None]:
         """TRL's measures, by its names. Ties have no winner, so accuracy leaves them out."""
-        comparison = self.compare(logps, targets, epsilon)
+        comparison = self.compare(logps, targets)
         leanings = (targets.labels - 0.5).sign()
         right = (comparison.margin * leanings > 0)[leanings != 0]
         return {

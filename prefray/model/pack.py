@@ -1,19 +1,19 @@
 """Lay pairs end to end, with no padding and with each prompt once.
 
-A pair is `prompt, chosen, rejected`. The rejected reply branches off where it first differs from
-the chosen one, and its positions go on from there. A reply's last token is only a target, so it is
-not fed in.
+A pair is `prompt, chosen, rejected`, and other replies to its prompt follow. Each later reply
+branches off where it first differs from the first one, and its positions go on from there. A
+reply's last token is only a target, so it is not fed in.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefray.data.pairs import Pair, shared_length
+from prefray.data.pairs import Family, Pair, shared_length
 
 ALIGNMENT = 16
 """A pack ends in filler up to a multiple of this: odd sizes slow matrix products by a quarter."""
@@ -35,6 +35,10 @@ class Segments:
     longest_query: int
     longest_key: int
 
+    def to(self, device: torch.device) -> "Segments":
+        moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
+        return replace(self, **moved)  # type: ignore[arg-type]
+
 
 @dataclass(frozen=True)
 class Pack:
@@ -45,7 +49,7 @@ class Pack:
     """For each scored token, the place in the pack whose output predicts it."""
 
 
-def pack(pairs: Sequence[Pair], device: torch.device) -> Pack:
+def pack(pairs: Sequence[Pair | Family], device: torch.device) -> Pack:
     tokens, positions, keys, sources = [], [], [], []
     end = 0
     for pair in pairs:
@@ -60,7 +64,7 @@ def pack(pairs: Sequence[Pair], device: torch.device) -> Pack:
                 tokens.append(fed[shared:])
                 positions.append(np.arange(shared, len(fed)))
                 keys.append(places)
-            trunk, end = fed, end + own
+            trunk, end = trunk if len(trunk) else fed, end + own
     if filler := -end % ALIGNMENT:
         tokens.append(np.full(filler, tokens[0][0]))
         positions.append(np.zeros(filler, int))
@@ -87,20 +91,25 @@ def send(parts: Sequence[NDArray[np.integer]], device: torch.device) -> Tensor:
     return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device, non_blocking=True)
 
 
-def spread(costs: Sequence[int], budget: int) -> list[list[int]]:
-    """Spread pairs of these costs evenly over few packs within `budget`; return their indices.
+def spread(costs: Sequence[int], budget: int, ranks: int = 1) -> list[list[int]]:
+    """Spread items of these costs evenly over few packs within `budget`; return their indices.
 
-    A pair that is over the budget by itself gets a pack of its own.
+    An item that is over the budget by itself gets a pack of its own. The number of packs is a
+    multiple of `ranks`, so some may be empty, and packs that run side by side cost about the same.
     """
-    costs = [min(cost, budget) for cost in costs]
-    packs: list[list[int]] = [[] for _ in range(-(-sum(costs) // budget))]
-    loads = [0] * len(packs)
-    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        lightest = loads.index(min(loads))
-        if loads[lightest] + costs[index] > budget:
-            lightest = len(packs)
-            packs.append([])
-            loads.append(0)
-        packs[lightest].append(index)
-        loads[lightest] += costs[index]
-    return packs
+    capped = [min(cost, budget) for cost in costs]
+    count = -(-sum(capped) // budget)
+    while True:
+        packs: list[list[int]] = [[] for _ in range(count + -count % ranks)]
+        loads = [0] * len(packs)
+        for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+            lightest = loads.index(min(loads))
+            if loads[lightest] + capped[index] > budget:
+                lightest = len(packs)
+                packs.append([])
+                loads.append(0)
+            packs[lightest].append(index)
+            loads[lightest] += capped[index]
+        count = len(packs)
+        if not count % ranks:
+            return sorted(packs, key=lambda members: -sum(costs[index] for index in members))

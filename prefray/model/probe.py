@@ -1,11 +1,12 @@
 """Choose a model's scoring path, by comparing the fast one with the model's own forward."""
 
+import copy
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
@@ -13,7 +14,8 @@ from transformers import PreTrainedModel
 from prefray.data.pairs import Pair, Reply
 from prefray.model import attention
 from prefray.model.attention import NotPackable
-from prefray.model.score import PackedScorer, PlainScorer, Scorer
+from prefray.model.load import settle
+from prefray.model.score import PackedScorer, PlainScorer, Scorer, decoder_layers
 
 # Errors allowed, as shares of how much the probe's log-probabilities vary.
 EXACT, ROUNDED = 3e-4, 0.25
@@ -54,6 +56,21 @@ def choose_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, str 
         if agree(padded.token_logps(pairs), unpadded.token_logps(pairs)):
             return padded, reason
     return unpadded, reason
+
+
+def specimen(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+    """A copy to probe in place of a mapped model: its first layers, until each kind has come up."""
+    layers = decoder_layers(model)
+    types = getattr(model.config.get_text_config(), "layer_types", None) or []
+    kinds = [(repr(layer), types[index : index + 1]) for index, layer in enumerate(layers)]
+    left_out = set(layers[max([1, *map(kinds.index, kinds)]) + 1 :])
+    copies: dict[int, Any] = {id(w): nn.Parameter(w.data, False) for w in model.parameters()}
+    copied = copy.deepcopy(model, copies)
+    for stack in model.modules():
+        if isinstance(stack, nn.ModuleList) and left_out & set(stack):
+            del copies[id(stack)][len(set(stack) - left_out) :]
+    settle(copied, dtype, dtype)
+    return copied
 
 
 def switches_positions(model: PreTrainedModel, max_length: int) -> bool:

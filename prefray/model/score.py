@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from prefray.data.pairs import Ids, Pair, Reply, shared_length
+from prefray.data.pairs import Family, Ids, Pair, Reply, families, shared_length
 from prefray.model.head import TargetLogps, split
 from prefray.model.pack import pack, send, spread
 
@@ -30,31 +30,36 @@ class Scorer(ABC):
 
     def __call__(self, pairs: Sequence[Pair]) -> Tensor:
         """A row for each pair: the chosen reply's log-probability, then the rejected one's."""
-        logps = self.token_logps(pairs)
-        lengths = [length for pair in pairs for length in pair.lengths]
+        groups = families(pairs)
+        lengths: list[int] = []
+        places = np.empty((len(pairs), 2), np.int64)
+        for family in groups:
+            places[list(family.members)] = np.add(list(family.members.values()), len(lengths))
+            lengths += [int(reply.scored.sum()) for reply in family.replies]
+        logps = self.token_logps(groups)
         owners = send([np.repeat(np.arange(len(lengths)), lengths)], self.device)
         # In fp64 the order of the additions, which a GPU does not fix, cannot show in the result.
         sums = logps.new_zeros(len(lengths), dtype=torch.float64)
-        return sums.index_add(0, owners, logps.double()).float().view(-1, 2)
+        return sums.index_add(0, owners, logps.double())[send([places], self.device)].float()
 
     @abstractmethod
-    def token_logps(self, pairs: Sequence[Pair]) -> Tensor:
+    def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
         """The log-probability of each scored token, reply after reply."""
 
     @abstractmethod
-    def cost(self, pair: Pair) -> int:
-        """How much of a pack's token budget the pair takes."""
+    def cost(self, pair: Pair | Family) -> int:
+        """How much of a pack's token budget it takes."""
 
-    def by_pack(
-        self, pairs: Sequence[Pair], budget: int, score: Callable[[list[int]], Tensor]
-    ) -> Tensor:
-        """Call `score` with each pack's indices; return its rows in the pairs' order, on the CPU.
-
-        Nothing waits for the device until the last pack has been queued.
-        """
-        packs = spread([self.cost(pair) for pair in pairs], budget)
-        logps = torch.cat([score(members) for members in packs]).cpu()
-        return logps[np.argsort(np.concatenate(packs))]
+    def packs(self, pairs: Sequence[Pair], budget: int, ranks: int = 1) -> list[list[int]]:
+        """The indices of each pack's pairs. A family stays together if it fits."""
+        units: list[tuple[list[int], int]] = []
+        for family in families(pairs):
+            if (cost := self.cost(family)) <= budget:
+                units.append((list(family.members), cost))
+            else:
+                units += [([index], self.cost(pairs[index])) for index in family.members]
+        packs = spread([cost for _, cost in units], budget, ranks)
+        return [[index for unit in members for index in units[unit][0]] for members in packs]
 
     def compile_layers(self) -> None:
         """Call before `recompute_activations`, whose wrapper the compiler does not enter."""
@@ -77,15 +82,17 @@ class Scorer(ABC):
 class PackedScorer(Scorer):
     """The fast path: no padding, each prompt once, and only replies through the output head."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, *, chunks_head: bool = True) -> None:
         super().__init__(model)
         self.decoder, self.head = split(model)
+        self.chunks_head = chunks_head
 
-    def cost(self, pair: Pair) -> int:
-        chosen, rejected = pair.chosen.ids[:-1], pair.rejected.ids[:-1]
-        return len(pair.prompt) + len(chosen) + len(rejected) - shared_length(chosen, rejected)
+    def cost(self, pair: Pair | Family) -> int:
+        first, *others = (reply.ids[:-1] for reply in pair.replies)
+        branches = sum(len(other) - shared_length(first, other) for other in others)
+        return len(pair.prompt) + len(first) + branches
 
-    def token_logps(self, pairs: Sequence[Pair]) -> Tensor:
+    def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
         packed = pack(pairs, self.device)
         tokens = packed.tokens[None]
         hidden = self.decoder(
@@ -98,6 +105,8 @@ class PackedScorer(Scorer):
         )[0]
         hidden = hidden.squeeze(0).index_select(0, packed.sources)
         targets = send([r.ids[r.scored] for pair in pairs for r in pair.replies], self.device)
+        if not self.chunks_head:
+            return self.through_head(hidden, targets)
         through_head = recomputed(self.through_head) if self.recomputes else self.through_head
         count = -(-len(targets) // self.chunk)
         chunks = zip(hidden.chunk(count), targets.chunk(count), strict=True)
@@ -116,10 +125,10 @@ class PlainScorer(Scorer):
         super().__init__(model)
         self.padding = padding
 
-    def cost(self, pair: Pair) -> int:
+    def cost(self, pair: Pair | Family) -> int:
         return sum(len(pair.prompt) + len(reply.ids) - 1 for reply in pair.replies)
 
-    def token_logps(self, pairs: Sequence[Pair]) -> Tensor:
+    def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
         replies = [reply for pair in pairs for reply in pair.replies]
         rows = [np.concatenate([p.prompt, r.ids[:-1]]) for p in pairs for r in p.replies]
         waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
@@ -147,6 +156,17 @@ class PlainScorer(Scorer):
         logits = logits.flatten(0, 1).index_select(0, send(sources, self.device))
         targets = send([reply.ids[reply.scored] for reply in replies], self.device)
         return TargetLogps.apply(logits, targets).split([len(places) for places in sources])
+
+
+class LockstepScorer(PlainScorer):
+    """The plain path for sharded weights, where every rank must make the same number of calls."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__(model, padding=0)
+        self.chunk = 1
+
+    def packs(self, pairs: Sequence[Pair], budget: int, ranks: int = 1) -> list[list[int]]:
+        return super().packs(pairs, 1, ranks)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:

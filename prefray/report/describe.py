@@ -1,6 +1,6 @@
 """Put a run's facts into words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prefray.data.account import reasons
@@ -33,9 +33,26 @@ def setup_line(setup: dict[str, Any], plan: Plan) -> str:
     )
 
 
+def landing_line(role: str, sites: Sequence[Any]) -> str:
+    nodes: dict[str, list[str]] = {}
+    for site in sites:
+        nodes.setdefault(f"node {site.node:.8} at {site.address}", []).append("+".join(site.gpus))
+    places = (
+        f"{len(gpus)} on {node}" + (f" (GPU {', '.join(gpus)})" if any(gpus) else "")
+        for node, gpus in nodes.items()
+    )
+    return f"  {role}: {'; '.join(places)}"
+
+
 def plan_words(plan: Plan) -> str:
     recomputed = " and recomputed activations" if plan.recompute else ""
     return f"packs of up to {plan.tokens_per_pack:,} tokens{recomputed}"
+
+
+def update_words(metrics: dict[str, Any]) -> str:
+    if metrics["loss"] is None:
+        return "no pairs"
+    return f"loss {metrics['loss']:.4f}, margin {metrics['rewards/margins']:.3f}"
 
 
 def eval_line(values: dict[str, Any], prefix: str = "") -> str:

@@ -9,15 +9,16 @@ from rich import progress as bars
 
 from prefray.model.memory import Plan
 from prefray.report.console import console, say
-from prefray.report.describe import eval_line, plan_words
+from prefray.report.describe import eval_line, plan_words, update_words
 
 T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
-    def __init__(self, steps: int, plan: Plan) -> None:
-        self.steps, self.plan = steps, plan
+    def __init__(self, done: int, steps: int) -> None:
+        self.first, self.steps = done, steps
+        self.plan: Plan | None = None
         self.bar = bars.Progress(
             bars.TextColumn("{task.description}"),
             bars.BarColumn(),
@@ -27,7 +28,7 @@ class Progress:
             disable=not console.is_interactive,
             refresh_per_second=2,
         )
-        self.task = self.bar.add_task("Training", total=steps, news="")
+        self.task = self.bar.add_task("Training", total=steps, completed=done, news="")
         self.started = time.monotonic()
         self.last_line = -float("inf")
 
@@ -38,19 +39,21 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self.bar.stop()
 
-    def update(self, metrics: dict[str, Any], plan: Plan) -> None:
+    def update(self, metrics: dict[str, Any], plan: Plan | None) -> None:
         step, now = metrics["step"], time.monotonic()
-        left = timedelta(seconds=round((now - self.started) / step * (self.steps - step)))
-        news = f"loss {metrics['loss']:.4f}, margin {metrics['rewards/margins']:.3f}, {left} left"
+        pace = (now - self.started) / max(1, step - self.first)
+        news = (
+            f"{update_words(metrics)}, {timedelta(seconds=round(pace * (self.steps - step)))} left"
+        )
         self.bar.update(self.task, completed=step, news=news)
         due = now - self.last_line >= SECONDS_BETWEEN_LINES or step == self.steps
         if due and self.bar.disable:
             say(f"Update {step}/{self.steps}: {news}")
             self.last_line = now
-        if plan != self.plan:
+        if plan and self.plan and plan != self.plan:
             say(f"Memory ran out, so update {step} was done again with {plan_words(plan)}")
-            self.plan = plan
-        if "eval/loss" in metrics and step < self.steps:
+        self.plan = plan
+        if any(name.startswith("eval/") for name in metrics) and step < self.steps:
             say(f"After update {step}: {eval_line(metrics, 'eval/')}")
 
     def track(self, title: str, items: Iterable[T], total: int) -> Iterator[T]:

@@ -1,11 +1,25 @@
 """The frozen model that the policy is measured against."""
 
-from prefray.model.load import Precision
+import torch
+
+from prefray.model import lora
+from prefray.model.load import DTYPES, Precision, load, local_device
 from prefray.model.locate import Located
+from prefray.model.probe import choose_scorer
+from prefray.model.span import span
 from prefray.roles.role import ScoringRole
 
 
 class Reference(ScoringRole):
-    def __init__(self, model: Located, precision: Precision, max_length: int) -> None:
-        super().__init__(model, precision, max_length)
-        self.scorer.model.requires_grad_(False)
+    def __init__(
+        self, source: Located, precision: Precision, max_length: int, gpus: int = 1
+    ) -> None:
+        model = load(source, precision)
+        if source.adapter:  # Not merged, so that it rounds as the policy does.
+            lora.adapt(model, source)
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.to(DTYPES[precision])
+        devices = [torch.device("cuda", index) for index in range(gpus)]
+        span(model.requires_grad_(False), devices if gpus > 1 else [local_device()])
+        super().__init__(*choose_scorer(model, max_length))

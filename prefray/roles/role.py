@@ -4,72 +4,95 @@ import gc
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from prefray.data.pairs import Logps, Pair
-from prefray.errors import UpdateRefused
-from prefray.model.load import Precision, load
-from prefray.model.locate import Located
-from prefray.model.memory import LARGEST_PACK, Plan, is_out_of_memory
-from prefray.model.probe import choose_scorer
+from prefray.data.pairs import Logps, Pair, families
+from prefray.errors import PrefrayError, UpdateRefused
+from prefray.model.memory import LARGEST_PACK, OutOfMemory, Plan, is_out_of_memory
+from prefray.model.score import Scorer
+
+Work = Callable[[list[int], bool], Tensor]
+"""Scores the pairs with these indices. The flag is false for filler, which must weigh nothing."""
 
 
 class ScoringRole:
-    def __init__(self, model: Located, precision: Precision, max_length: int) -> None:
-        self.scorer, self.why_plain = choose_scorer(load(model, precision), max_length)
-        self.tokens_per_pack = LARGEST_PACK[self.scorer.device.type]
+    rank, ranks = 0, 1
+    retries = True
+    """Whether it can go on by itself when memory runs out."""
+
+    def __init__(self, scorer: Scorer, why_plain: str | None) -> None:
+        self.scorer, self.why_plain = scorer, why_plain
+        self.forward: Callable[[Sequence[Pair]], Tensor] = scorer
+        self.tokens_per_pack = LARGEST_PACK[scorer.device.type]
 
     def plain_path_reason(self) -> str | None:
         """Why this model cannot take the fast path, or None if it does."""
         return self.why_plain
 
     def follow(self, plan: Plan) -> None:
-        self.tokens_per_pack = plan.tokens_per_pack
         if self.scorer.device.type == "cuda" and self.why_plain is None:
             self.scorer.compile_layers()
+        self.adopt(plan)
+
+    def adopt(self, plan: Plan) -> None:
+        self.tokens_per_pack = plan.tokens_per_pack
         if plan.recompute:
             self.scorer.recompute_activations()
 
     @torch.no_grad()
     def score(self, pairs: Sequence[Pair]) -> Logps:
-        def forward(members: list[int]) -> Tensor:
-            return self.scorer([pairs[index] for index in members])
+        """Each pair's summed log-probabilities: the chosen reply's, then the rejected one's."""
 
-        return self.within_memory(pairs, forward).numpy()
+        def work(members: list[int], _: bool) -> Tensor:
+            return self.forward([pairs[index] for index in members])
 
-    def within_memory(
-        self,
-        pairs: Sequence[Pair],
-        score: Callable[[list[int]], Tensor],
-        reset: Callable[[], None] = lambda: None,
-    ) -> Tensor:
-        """Score pack by pack. If memory runs out, start again with less in memory at once."""
-        current: list[int] = []
+        return self.by_pack(pairs, work).numpy()
 
-        def watched(members: list[int]) -> Tensor:
-            current[:] = members
-            return score(members)
+    def by_pack(self, pairs: Sequence[Pair], work: Work) -> Tensor:
+        """Do this rank's packs, and return every pair's scores on the CPU.
 
+        Nothing waits for the device until the last pack has been queued. If memory runs out, it
+        starts again with less in memory at once.
+        """
         while True:
-            reset()
+            packs = self.scorer.packs(pairs, self.tokens_per_pack, self.ranks)
+            done, parts = [], []
             try:
-                return self.scorer.by_pack(pairs, self.tokens_per_pack, watched)
+                for members in packs[self.rank :: self.ranks]:
+                    # Ranks exchange weights in step, so one without a pack still has to work.
+                    scores = work(members or [cheapest(self.scorer, pairs)], bool(members))
+                    done += members
+                    parts.append(scores[: len(members)])
+                logps = torch.zeros(len(pairs), 2)
+                logps[done] = torch.cat(parts).cpu()
+                break
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
             # Only out here has the traceback let go of the failed attempt's tensors.
-            gc.collect()
-            torch.cuda.empty_cache()
-            self.economise([pairs[index] for index in current])
+            self.economise([pairs[index] for index in members] or pairs)
+        if self.ranks > 1:
+            dist.all_reduce(logps)
+        return logps
 
     def economise(self, failed: Sequence[Pair]) -> None:
-        tokens = sum(map(self.scorer.cost, failed))
+        tokens = sum(map(self.scorer.cost, families(failed)))
         if len(failed) > 1:
-            self.tokens_per_pack = tokens // 2
+            plan = Plan(min(tokens, self.tokens_per_pack) // 2 or 1, self.scorer.recomputes)
         elif not self.scorer.recomputes:
-            self.scorer.recompute_activations()
+            plan = Plan(self.tokens_per_pack, recompute=True)
         else:
-            raise UpdateRefused(
+            raise (UpdateRefused if self.retries else PrefrayError)(
                 f"out of memory on row {failed[0].row} alone, which has {tokens} tokens."
                 " Lower data.max_length, or use a smaller model"
             )
+        if not self.retries:
+            raise OutOfMemory(plan)
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.adopt(plan)
+
+
+def cheapest(scorer: Scorer, pairs: Sequence[Pair]) -> int:
+    return min(range(len(pairs)), key=lambda index: scorer.cost(pairs[index]))

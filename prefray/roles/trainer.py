@@ -1,37 +1,47 @@
 """The policy, and the updates to it."""
 
 import math
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from prefray.backends.base import Backend, Policy, Step
+from prefray.backends.native import Fsdp, Single
+from prefray.backends.zero import Zero
 from prefray.config import Config
 from prefray.data.pairs import Logps, Pair
 from prefray.errors import PrefrayError, UpdateRefused, explained, name_rows
 from prefray.losses import LossFunction
-from prefray.model.load import Precision, export, load
+from prefray.model import lora
+from prefray.model.export import FILE_BYTES, Weights, write_model
+from prefray.model.load import Precision
 from prefray.model.locate import Located
-from prefray.model.memory import Plan, choose_plan, free_bytes, measure
-from prefray.model.objective import Objective, Targets
-from prefray.model.optimizer import Optimizer
+from prefray.model.memory import Plan, choose_plan, free_bytes
+from prefray.model.objective import UNGUIDED, Guidance, Objective, Targets
+from prefray.model.score import decoder_layers
 from prefray.roles.role import ScoringRole
+from prefray.storage import Folder, staged
 
 
 @dataclass(frozen=True)
 class Update:
     metrics: dict[str, float | None]
+    logps: Logps
     margins: NDArray[np.float32]
-    """Each pair's margin from before the update."""
+    """Each pair's margin. Like `logps`, it is from before the update."""
     plan: Plan
     """Differs from the first plan once memory has run out."""
 
 
 class Trainer(ScoringRole):
+    """One rank. All ranks get the same calls with the same arguments, and give the same results."""
+
     def __init__(
         self,
         model: Located,
@@ -40,22 +50,29 @@ class Trainer(ScoringRole):
         config: Config,
         loss: LossFunction | None = None,
     ) -> None:
-        super().__init__(model, precision, max_length)
-        self.config = config
-        self.objective = Objective(config.loss, loss)
-        self.master = self.scorer.model if precision == "fp32" else load(model, "fp32")
-        self.optimizer = Optimizer(self.scorer.model, self.master, config.train.weight_decay)
-        if not self.optimizer.weights:
-            raise PrefrayError(f"{model.name} has no weights to train")
+        self.config, self.objective, self.updates = config, Objective(config.loss, loss), 0
+        policy = Policy(model, precision, max_length, config)
+        self.backend: Backend
+        if config.trainer.is_distributed:
+            self.rank, self.ranks, self.retries = dist.get_rank(), dist.get_world_size(), False
+            self.backend = Zero(policy) if config.trainer.backend == "deepspeed" else Fsdp(policy)
+        else:
+            self.backend = Single(policy)
+        super().__init__(self.backend.scorer, self.backend.why_plain)
+        self.model, self.forward = self.backend.model, self.backend.forward
+        self.merges = bool(config.model.lora and config.model.lora.merge)
+        if lora.is_adapted(self.model) and (self.merges or config.online):
+            lora.refuse_unmergeable(self.model)
 
-    def plan(self, longest_pair: int) -> Plan:
-        """Fit the packs to the memory that is free now."""
-        needs, device = measure(self.scorer), self.scorer.device
-        free, state = free_bytes(device), self.optimizer.state_bytes
+    def plan(self, longest_pair: int, sharers: int = 1) -> Plan:
+        """Fit the packs to the memory that is free now, which `sharers` ranks draw on."""
+        needs, device = self.backend.token_bytes(), self.scorer.device
+        free, state = free_bytes(device) / sharers, self.backend.state_bytes
         if state >= free and device.type == "cuda":  # A CPU may have swap to fall back on.
             raise PrefrayError(
                 f"the model is too large for this GPU: its gradient and optimizer state need"
-                f" {state / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free"
+                f" {state / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free."
+                " Raise trainer.workers, or set model.lora"
             )
         asked = self.config.trainer
         return choose_plan(
@@ -63,40 +80,89 @@ class Trainer(ScoringRole):
         )
 
     def step(
-        self, pairs: Sequence[Pair], reference: Logps, learning_rate: float, epsilon: float = 0.0
+        self,
+        pairs: Sequence[Pair],
+        reference: Logps,
+        learning_rate: float,
+        guidance: Guidance = UNGUIDED,
     ) -> Update:
-        logps = self.accumulate(pairs, reference, epsilon)
-        targets = Targets.of(pairs, reference)
-        terms = self.objective.terms(logps, targets, epsilon)
+        targets = Targets.of(pairs, reference, guidance)
+        # Only a user's loss could draw random numbers. This way they need no saving.
+        torch.manual_seed(hash((self.config.seed, self.updates, self.rank)))
+
+        def work(members: list[int], counts: bool) -> Tensor:
+            logps = self.forward([pairs[index] for index in members])
+            terms = self.objective.terms(logps, targets.take(members, logps.device))
+            self.backend.backward(terms.sum() * counts)
+            return logps.detach()
+
+        logps = self.by_pack(pairs, work)
+        terms = self.objective.terms(logps, targets)
         loss, divisor = self.objective.reduce(terms, targets)
-        norm = (self.optimizer.gradient_norm() / divisor).item()
-        if not (math.isfinite(loss) and math.isfinite(norm)):
+        if not math.isfinite(loss):
+            divisor = math.nan  # The back end then drops the gradient.
+        with explained("the optimizer's state does not fit", torch.OutOfMemoryError):
+            norm = self.backend.step(Step(learning_rate, divisor, self.config.train.max_grad_norm))
+        if not math.isfinite(norm):
             broken = [p.row for p, term in zip(pairs, terms, strict=True) if not term.isfinite()]
             rows = name_rows(broken or [pair.row for pair in pairs])
             raise UpdateRefused(f"the {'loss' if broken else 'gradient'} is not finite on {rows}")
-        excess = (norm + 1e-6) / (self.config.train.max_grad_norm or math.inf)
-        with explained("the optimizer's state does not fit", torch.OutOfMemoryError):
-            self.optimizer.step(learning_rate, divisor * max(1.0, excess))
+        self.updates += 1
         return Update(
             {"loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
-            | self.objective.metrics(logps, targets, epsilon),
-            self.objective.compare(logps, targets, epsilon).margin.numpy(),
+            | self.objective.metrics(logps, targets),
+            logps.numpy(),
+            self.objective.compare(logps, targets).margin.numpy(),
             Plan(self.tokens_per_pack, self.scorer.recomputes),
         )
 
-    def accumulate(self, pairs: Sequence[Pair], reference: Logps, epsilon: float) -> Tensor:
-        """Sum the gradients of the pairs' terms, from zero, and return the pairs' scores."""
+    def economise(self, failed: Sequence[Pair]) -> None:
+        if isinstance(self.backend, Single):
+            self.backend.zero_grad()
+        super().economise(failed)
 
-        def backward(members: list[int]) -> Tensor:
-            pack = [pairs[index] for index in members]
-            logps = self.scorer(pack)
-            targets = Targets.of(pack, reference[members], logps.device)
-            self.objective.terms(logps, targets, epsilon).sum().backward()
-            return logps.detach()
+    def named_weights(self) -> Iterator[Weights]:
+        """The whole policy, a layer at a time, with any adapter merged. All ranks must iterate.
 
-        return self.within_memory(pairs, backward, reset=self.optimizer.zero_grad)
+        Names are those of the model in memory, and a tied weight comes once.
+        """
+        layers = set(decoder_layers(self.model))
+        prefixes = [f"{name}." for name, module in self.model.named_modules() if module in layers]
+        buffers = {
+            f"{path}.{name}".lstrip("."): buffer
+            for path, module in self.model.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set
+        }
+        groups: dict[str, list[str]] = {}
+        for name in (*(name for name, _ in self.model.named_parameters()), *buffers):
+            owner = name.partition(f".{lora.BASE}")[0].partition(".lora_")[0]
+            groups.setdefault(next(filter(name.startswith, prefixes), owner), []).append(name)
+        for names in groups.values():
+            weights = {n: buffers[n] if n in buffers else self.backend.whole(n) for n in names}
+            yield lora.merged(self.model, weights) if lora.is_adapted(self.model) else weights
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: Folder) -> None:
         """Save the master weights: bf16 would round away most of a short run's movement."""
         with explained(f"cannot write the model to {folder}", Exception):
-            export(self.master, folder)
+            if lora.is_adapted(self.model) and not self.merges:
+                names = [name for name, w in self.model.named_parameters() if w.requires_grad]
+                weights = {name: self.backend.whole(name).cpu() for name in names}
+                if self.rank == 0:
+                    with staged(folder) as local:
+                        lora.save_adapter(self.model, weights, local)
+            elif self.rank == 0:
+                size = sum(getattr(w, "ds_numel", w.numel()) for w in self.model.parameters())
+                shard = 4 * size // self.ranks if self.ranks > 1 else FILE_BYTES
+                write_model(self.model, self.named_weights(), folder, shard)
+            else:
+                deque(self.named_weights(), maxlen=0)
+
+    def save(self, folder: Folder) -> None:
+        with explained(f"cannot write the checkpoint {folder}", Exception):
+            self.backend.save(folder)
+
+    def load(self, folder: Folder, updates: int, ranks: int) -> None:
+        with explained(f"cannot read the checkpoint {folder}", Exception):
+            self.backend.load(folder, ranks)
+        self.updates = updates

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.helpers import text_rows, write_jsonl
+from tests.helpers import read_metrics, text_rows, write_jsonl
 
 
 @pytest.fixture
@@ -86,6 +86,8 @@ def test_it_is_private_and_gone_after_ctrl_c(running, tmp_path):
     assert driver.wait(120) == 130
     assert survivors(processes) == []
     assert "Traceback" not in (tmp_path / "log").read_text()
+    last = read_metrics(tmp_path / "out")[-1]["step"]
+    assert (tmp_path / f"out/checkpoints/step-{last}/state.json").exists()
     assert not private_home.exists()
     assert not (Path.home() / ".ray").exists()
 
@@ -96,16 +98,6 @@ def test_it_is_gone_after_the_driver_is_killed(running):
     driver.kill()
     assert survivors(processes) == []
     assert not private_home.exists()
-
-
-def test_a_dead_actor_gives_one_message_and_ends_the_rest(running, tmp_path):
-    driver, processes = running
-    named(processes, "ray::Host")[0].kill()
-    assert driver.wait(120) == 1
-    log = (tmp_path / "log").read_text()
-    assert "process died" in log.splitlines()[-1]
-    assert "Traceback" not in log
-    assert survivors(processes) == []
 
 
 def test_two_runs_in_one_process_leave_it_as_it_was(config, tmp_path):

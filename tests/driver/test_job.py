@@ -90,15 +90,9 @@ def test_another_runs_output_is_never_touched(refused, tmp_path):
     assert "cannot write to the output" in refused(f"output={kept}")
 
 
-def test_of_two_runs_that_start_together_one_is_refused(config, tmp_path):
-    settings = config()
-    with Output(settings.output).claimed(settings):
-        with (
-            pytest.raises(prefray.PrefrayError, match="not empty"),
-            Output(settings.output).claimed(settings),
-        ):
-            pass
-        assert (tmp_path / "output/config.yaml").exists()
+def test_of_two_live_runs_one_is_refused(refused, config):
+    with Output(config().output).opened():
+        assert "another run is using the output" in refused()
 
 
 def test_rows_are_cut_to_the_positions_that_the_model_has(config, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 import random
 from pathlib import Path
 
@@ -15,7 +16,6 @@ import prefray
 from benchmarks.peer import train_with_trl
 from prefray.cluster.actor import Actor
 from prefray.driver.job import prepare_job
-from prefray.driver.output import Output
 from tests.helpers import make_model, own_logps, read_metrics, save_model, text_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -131,13 +131,13 @@ def test_the_cache_serves_sweeps_and_follows_the_weights(config, tmp_path):
 
 
 def test_references_run_ahead_and_are_released_when_done(config, monkeypatch):
-    calls, call = [], Actor.call
+    calls, send = [], Actor.send
 
-    def spy(actor, method, *args):
-        calls.append((method.__name__, id(actor)))
-        return call(actor, method, *args)
+    def spy(actor, message, **options):
+        calls.append((pickle.loads(message)[1][0].__name__, id(actor)))
+        return send(actor, message, **options)
 
-    monkeypatch.setattr(Actor, "call", spy)
+    monkeypatch.setattr(Actor, "send", spy)
     alive = []
     settings = config(
         "reference.workers=2", "cache_dir=null", "train.batch_size=1", "train.epochs=8"
@@ -216,8 +216,3 @@ def test_damaged_weights_give_a_message_and_free_the_output(config, tmp_path):
     with pytest.raises(prefray.PrefrayError, match="cannot load the weights of"):
         prefray.train(config(f"model.name={folder}"), train_data=text_rows(2))
     assert not (tmp_path / "output").exists()
-
-
-def test_an_output_that_the_trainer_cannot_see_is_refused(tmp_path):
-    with Actor("trainer", 0) as actor, pytest.raises(prefray.PrefrayError, match="cannot see"):
-        Output(str(tmp_path / "on another node")).refuse_if_unseen(actor)

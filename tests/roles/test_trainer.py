@@ -35,6 +35,10 @@ def weights(model):
     return torch.cat([p.detach().flatten().float() for p in model.parameters()])
 
 
+def masters(role):
+    return torch.cat([weight.flatten() for weight in role.backend.masters.values()])
+
+
 @pytest.mark.parametrize("budget", [10_000, 60, 1])
 @pytest.mark.parametrize("loss", ["dpo", "drdpo"])
 def test_any_packing_gives_the_whole_batchs_gradient(trainer, loss, budget):
@@ -50,9 +54,8 @@ def test_any_packing_gives_the_whole_batchs_gradient(trainer, loss, budget):
     assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert metrics["grad_norm"] == pytest.approx(gradient(model).norm().item(), rel=1e-4)
     # Adam hides a wrong scale in the weights, so look at what it took in.
-    taken = [
-        role.optimizer.adamw.state[p]["exp_avg"].flatten() / 0.1 for p in role.master.parameters()
-    ]
+    state = role.backend.state()
+    taken = [state[f"{name}.exp_avg"].flatten() / 0.1 for name, _ in model.named_parameters()]
     assert relative_error(torch.cat(taken), gradient(model)) < 1e-4
 
 
@@ -141,7 +144,7 @@ def test_a_non_finite_loss_names_its_rows_and_leaves_the_weights(trainer):
     reference[[2, 5], 0] = np.nan, np.inf
     with pytest.raises(UpdateRefused, match=r"loss is not finite on rows 2, 5$"):
         role.step(PAIRS, reference, 1e-3)
-    assert torch.equal(weights(role.master), weights(make_model()))
+    assert torch.equal(masters(role), weights(make_model()))
     assert math.isfinite(role.step(PAIRS, REFERENCE, 1e-3).metrics["grad_norm"])
 
 
@@ -149,7 +152,7 @@ def test_a_non_finite_gradient_leaves_the_weights(trainer):
     role = trainer(loss=lambda c: (c.h * 0).sqrt())
     with pytest.raises(UpdateRefused, match="gradient is not finite on rows 0, 1"):
         role.step(PAIRS[:2], REFERENCE[:2], 1e-3)
-    assert torch.equal(weights(role.master), weights(make_model()))
+    assert torch.equal(masters(role), weights(make_model()))
 
 
 def test_a_loss_that_reduces_by_itself_is_refused(trainer):

@@ -1,0 +1,126 @@
+"""What the trainer asks of a back end."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from prefray.config import Config
+from prefray.data.pairs import Pair
+from prefray.model import attention, lora
+from prefray.model.load import DTYPES, Precision, mapped
+from prefray.model.locate import Located
+from prefray.model.memory import TokenBytes, estimate_token_bytes
+from prefray.model.probe import choose_scorer, specimen
+from prefray.model.score import LockstepScorer, PackedScorer, Scorer
+from prefray.storage import Folder
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What a back end is built from."""
+
+    source: Located
+    precision: Precision
+    max_length: int
+    config: Config
+
+    def adapted(self, model: PreTrainedModel) -> PreTrainedModel:
+        lora.adapt(model, self.source, self.config.model.lora, self.config.seed)
+        return model
+
+
+@dataclass(frozen=True)
+class Step:
+    learning_rate: float
+    divisor: float
+    """The update's gradient is the sum over all packs of all ranks, divided by this."""
+    max_norm: float | None
+
+    def clipping(self, norm: float) -> float:
+        """What a gradient of this norm is further divided by."""
+        return max(1.0, (norm + 1e-6) / (self.max_norm or math.inf))
+
+
+class Backend(ABC):
+    """With several ranks, each makes the same calls in the same order."""
+
+    model: PreTrainedModel
+    scorer: Scorer
+    why_plain: str | None
+    adamw: torch.optim.AdamW
+    state_bytes: float
+    """What the first update will allocate on the device, besides activations."""
+
+    @abstractmethod
+    def token_bytes(self) -> TokenBytes: ...
+
+    @abstractmethod
+    def forward(self, pairs: Sequence[Pair]) -> Tensor: ...
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    @abstractmethod
+    def step(self, step: Step) -> float:
+        """Use up the gradient and return its norm. If that is not finite, the weights stay."""
+
+    @abstractmethod
+    def whole(self, name: str) -> Tensor:
+        """A weight with all its shards; if it is trained, its fp32 master."""
+
+    @abstractmethod
+    def save(self, folder: Folder) -> None: ...
+
+    @abstractmethod
+    def load(self, folder: Folder, ranks: int) -> None:
+        """`ranks` is how many saved it."""
+
+
+class Root(nn.Module):
+    """The outermost sharded module. One call covers a pack's decoder and all its head's chunks."""
+
+    scorer: Scorer
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        model = mapped(policy.source, policy.precision)
+        dtype = DTYPES[policy.precision]
+        self.why_plain = choose_scorer(specimen(model, dtype), policy.max_length)[1]
+        self.token_bytes = estimate_token_bytes(model, dtype.itemsize)
+        self.model = policy.adapted(model)
+
+    def make_scorer(self, chunks_head: bool) -> Scorer:
+        """Call once the weights are sharded."""
+        if self.why_plain:
+            self.scorer = LockstepScorer(self.model)
+        else:
+            self.model.set_attn_implementation(attention.NAME)
+            self.scorer = PackedScorer(self.model, chunks_head=chunks_head)
+        return self.scorer
+
+    def forward(self, pairs: Sequence[Pair]) -> Tensor:
+        return self.scorer(pairs)
+
+
+def make_adamw(weights: Iterable[tuple[Tensor, int]], weight_decay: float) -> torch.optim.AdamW:
+    """`weights` come with their dimensions, which a shard may not show. Only matrices decay."""
+    groups: dict[bool, list[Tensor]] = {True: [], False: []}
+    for weight, dimensions in weights:
+        groups[dimensions > 1].append(weight)
+    return torch.optim.AdamW(
+        [{"params": w, "weight_decay": weight_decay * is_2d} for is_2d, w in groups.items() if w],
+        fused=True,
+    )
+
+
+def aim(adamw: torch.optim.AdamW, learning_rate: float, divisor: float) -> None:
+    """Set the next step. The fused kernel divides as it reads, which saves a pass."""
+    for group in adamw.param_groups:
+        group["lr"] = learning_rate
+    device = next(weight for group in adamw.param_groups for weight in group["params"]).device
+    adamw.grad_scale = torch.tensor(divisor, device=device)  # type: ignore[attr-defined]

@@ -1,0 +1,164 @@
+"""The `deepspeed` back end: ZeRO 1, 2 and 3."""
+
+import logging
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from prefray.backends.base import Backend, Policy, Root, Step, aim, make_adamw
+from prefray.data.pairs import Pair
+from prefray.errors import PrefrayError, needs_extra
+from prefray.model.load import DTYPES, local_device, settle
+from prefray.model.memory import TokenBytes
+from prefray.model.score import decoder_layers
+from prefray.storage import Folder, fetched, flush, remove, staged
+
+TAG, UNIVERSAL = "zero", "universal"
+
+
+def import_deepspeed() -> Any:
+    os.environ |= {"DS_ACCELERATOR": local_device().type, "LOCAL_RANK": "0"}
+    logging.disable(logging.WARNING)  # It reports on every compiler and library that it lacks.
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise needs_extra("deepspeed", "trainer.backend: deepspeed") from error
+    finally:
+        logging.disable(logging.NOTSET)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    # On a CPU it would compile a shared-memory kernel that only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def settings(policy: Policy) -> dict[str, Any]:
+    trainer = policy.config.trainer
+    zero: dict[str, Any] = {"stage": trainer.zero_stage, "overlap_comm": False}
+    bucket = 1 << (26 if local_device().type == "cuda" else 22)
+    zero |= {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    if trainer.offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # The number of packs varies.
+        "gradient_clipping": 0.0,  # See `Zero.before_adam`.
+        "bf16": {"enabled": policy.precision == "bf16"},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # Its own Adam needs a compiler.
+        "steps_per_print": None,
+    }
+
+
+class Zero(Backend):
+    def __init__(self, policy: Policy) -> None:
+        self.deepspeed = deepspeed = import_deepspeed()
+        deepspeed.init_distributed(dist_init_required=False)
+        self.root, dtype, config = Root(policy), DTYPES[policy.precision], settings(policy)
+        self.model, self.why_plain = self.root.model, self.root.why_plain
+        self.stage, self.ranks = config["zero_optimization"]["stage"], dist.get_world_size()
+        exact = {weight: weight.data for weight in self.model.parameters() if weight.requires_grad}
+        layers = decoder_layers(self.model)
+        for module in (*layers, self.root):
+            settle(module, trained=dtype, frozen=dtype)
+            if self.stage == 3:
+                deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
+        if self.stage == 3 and layers:  # Gather a layer at once, whatever its code does inside.
+            deepspeed.utils.set_z3_leaf_modules(self.model, list({type(x) for x in layers}))
+        self.adamw = make_adamw(
+            ((weight, value.ndim) for weight, value in exact.items()),
+            policy.config.train.weight_decay,
+        )
+        self.engine = deepspeed.initialize(model=self.root, optimizer=self.adamw, config=config)[0]
+        self.adamw.register_step_pre_hook(self.before_adam)
+        for weight, value in exact.items():  # ZeRO makes its masters from the rounded weights.
+            if value.dtype != dtype != torch.float32:
+                deepspeed.utils.safe_set_full_fp32_param(weight, value.to(weight.device).float())
+        # ZeRO-3 gathers the head for each call, and ranks would differ in their chunks.
+        self.scorer = self.root.make_scorer(chunks_head=self.stage < 3)
+        size = 4 * sum(value.numel() for value in exact.values())
+        moments = 0 if policy.config.trainer.offload else 2 * size / self.ranks
+        self.state_bytes = moments + 2 * size / (self.ranks if self.stage > 1 else 1)
+
+    def token_bytes(self) -> TokenBytes:
+        needs, config = self.root.token_bytes, self.model.config.get_text_config()
+        logits = 2 * config.vocab_size * self.model.dtype.itemsize if self.stage == 3 else 0
+        return needs._replace(recomputed=needs.recomputed + logits)
+
+    def forward(self, pairs: Sequence[Pair]) -> Tensor:
+        return self.engine(pairs)
+
+    def backward(self, loss: Tensor) -> None:
+        self.engine.backward(loss)
+
+    def step(self, step: Step) -> float:
+        self.current = step
+        self.engine.step()
+        return self.norm() if self.engine.was_step_applied() else math.nan
+
+    def norm(self) -> float:
+        mean = float(self.engine.optimizer._global_grad_norm)  # Set before Adam is called.
+        return mean * self.ranks / (self.current.divisor or math.nan)
+
+    def before_adam(self, *_: Any) -> None:
+        """Divide and clip here, since the divisor is known only after the last pack."""
+        step, norm = self.current, self.norm()
+        aim(self.adamw, step.learning_rate, step.divisor / self.ranks * step.clipping(norm))
+        # With this set, the fused kernel changes nothing.
+        refused = self.adamw.grad_scale.new_tensor(not math.isfinite(norm))  # type: ignore[attr-defined]
+        self.adamw.found_inf = refused  # type: ignore[attr-defined]
+
+    def whole(self, name: str) -> Tensor:
+        weight = self.model.get_parameter(name)
+        if weight.requires_grad:
+            return self.deepspeed.utils.safe_get_full_fp32_param(weight)
+        with self.deepspeed.zero.GatheredParameters(weight):
+            return weight.detach().clone()
+
+    def save(self, folder: Folder) -> None:
+        with staged(folder) as local:
+            self.engine.save_checkpoint(
+                local, TAG, save_latest=False, exclude_frozen_parameters=True
+            )
+            flush(*(path for own in self.own_files() for path in local.glob(own)))
+
+    def load(self, folder: Folder, ranks: int) -> None:
+        if ranks == self.ranks:
+            with fetched(folder, *self.own_files()) as local:
+                self.engine.load_checkpoint(local, TAG, load_module_strict=False)
+        else:
+            with universal(folder), fetched(folder, f"{UNIVERSAL}/**/*") as local:
+                self.engine._config.load_universal_checkpoint = True
+                self.engine.load_checkpoint(local, UNIVERSAL, load_module_strict=False)
+                self.engine._config.load_universal_checkpoint = False
+
+    def own_files(self) -> list[str]:
+        return [f"{TAG}/*zero_pp_rank_{dist.get_rank()}_*", f"{TAG}/mp_rank_*"]
+
+
+@contextmanager
+def universal(folder: Folder) -> Iterator[None]:
+    """For the block, the checkpoint also has the form that any number of ranks can read."""
+    if dist.get_rank() == 0:
+        with fetched(folder, f"{TAG}/*") as source, staged(folder / UNIVERSAL) as target:
+            command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal"]
+            command += ["--input_folder", str(source / TAG), "--output_folder", str(target)]
+            done = subprocess.run(
+                [*command, "--inject_missing_state"], capture_output=True, text=True
+            )
+            if done.returncode:
+                raise PrefrayError(f"DeepSpeed could not reshard it: {done.stderr[-1000:]}")
+    dist.barrier()
+    yield
+    dist.barrier()
+    if dist.get_rank() == 0:
+        remove(folder / UNIVERSAL)

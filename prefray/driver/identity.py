@@ -1,0 +1,74 @@
+"""What makes a run the same run, so that it may resume."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from prefray.config import Config
+from prefray.data.pairset import PairSet
+from prefray.driver.job import Job
+
+HARMLESS = (
+    *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*", "model.lora.merge"),
+    *("*.workers", "*.cpus", "*.gpus", "*.labels.*", "*.accelerator"),
+    *("trainer.tokens_per_pack", "trainer.recompute", "trainer.offload"),
+    *("online.tensor_parallel", "online.gpu_memory", "online.eval_prompts", "online.judge.url"),
+    *("online.judge.concurrency", "online.judge.timeout", "online.judge.retries"),
+    *("online.judge.max_failures", "online.judge.api_key_env"),
+    # These count by their content, under `contents`.
+    *("model.name", "model.revision", "model.trust_remote_code", "reference.name"),
+    *("data.train", "data.eval", "data.max_skipped", "online.offline_data"),
+)
+LENGTH = ("train.epochs", "train.max_steps")
+
+
+def contents(job: Job, functions: dict[str, Any]) -> dict[str, Any]:
+    """Digests of what the config only points to. A user's function counts by its name."""
+    models = {"the model's weights": job.policy, "the reference's weights": job.reference}
+    return {
+        **{name: model and model.digest for name, model in models.items()},
+        "the training data": f"{len(job.train)} pairs, {digest(job.train)}",
+        "the sources' shares": job.order.quotas[1:] and job.order.quotas,
+        "the evaluation data": job.eval and f"{len(job.eval)} pairs, {digest(job.eval)}",
+        **job.digests,
+        **{f"the {name}": f and name_of(f) for name, f in functions.items()},
+    }
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)
+
+
+def digest(pairs: PairSet) -> str:
+    hashed = xxhash.xxh3_64(pairs.lines.tobytes())
+    for name in ("ids", "unscored"):
+        for chunk in pairs.table[name].chunks:
+            hashed.update(chunk.flatten().to_numpy())
+    for name in ("row", "prompt_length", "chosen_length", "label", "weight"):
+        hashed.update(pairs.column(name).astype(np.float64).tobytes())
+    if "annotator" in pairs.table.column_names:
+        hashed.update(repr(pairs.column("annotator").tolist()).encode())
+    return hashed.hexdigest()
+
+
+def differences(before: Config, now: Config) -> list[str]:
+    old, new = dict(flat(before.model_dump())), dict(flat(now.model_dump()))
+    # With a constant rate, the updates made so far do not depend on how many follow.
+    open_ended = now.train.schedule == "constant" and not now.train.warmup
+    harmless = (*HARMLESS, *LENGTH) if open_ended else HARMLESS
+    return [
+        f"{key} was {old.get(key)} and is now {new.get(key)}"
+        for key in old | new
+        if old.get(key) != new.get(key) and not any(fnmatch(key, free) for free in harmless)
+    ]
+
+
+def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,83 @@
+"""Keep two live runs out of one folder, without a dead one keeping out its successor."""
+
+import fcntl
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from prefray.errors import PrefrayError
+from prefray.report.console import say
+from prefray.storage import Folder
+
+NAME = ".lock"
+BEAT_SECONDS = 5.0
+MISSED_BEATS = 4
+
+
+@contextmanager
+def locked(folder: Folder) -> Iterator[None]:
+    path = folder / NAME
+    with ExitStack() as stack:
+        if not (isinstance(path, Path) and lock_file(path, stack)):
+            stack.enter_context(leased(path))
+        stack.callback(path.unlink, missing_ok=True)
+        yield
+
+
+def lock_file(path: Path, stack: ExitStack) -> bool:
+    """The kernel frees this when the process ends. False if the file system has no such locks."""
+    file = stack.enter_context(path.open("ab"))
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise in_use(path) from None
+    except OSError:
+        return False
+    # The run that held it may have removed the file between the opening and the locking.
+    return os.fstat(file.fileno()).st_nlink > 0 or lock_file(path, stack)
+
+
+@contextmanager
+def leased(path: Folder) -> Iterator[None]:
+    """A live run keeps rewriting the file. Watching for that needs no two clocks to agree."""
+    if found := content(path):
+        say(f"Checking whether the run that last used {path.parent} is still alive")
+        for _ in range(5 * MISSED_BEATS):
+            time.sleep(BEAT_SECONDS / 5)
+            if content(path) not in (found, b""):
+                raise in_use(path)
+    mine = secrets.token_hex().encode()
+    path.write_bytes(mine)
+    time.sleep(BEAT_SECONDS / 5)  # Of two that start together, the later writer stays.
+    if content(path) != mine:
+        raise in_use(path)
+    done = threading.Event()
+
+    def beat() -> None:
+        while not done.wait(BEAT_SECONDS):
+            with suppress(Exception):  # The store may be back by the next beat.
+                path.write_bytes(secrets.token_hex().encode())
+
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        path.unlink(missing_ok=True)
+
+
+def content(path: Folder) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return b""
+
+
+def in_use(path: Folder) -> PrefrayError:
+    return PrefrayError(f"another run is using the output {path.parent}")

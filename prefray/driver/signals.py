@@ -1,0 +1,41 @@
+"""Let Ctrl-C and SIGTERM end a run between two updates, where it can be saved."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+from prefray.report.console import say
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        self.before: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self.before = {n: signal.signal(n, self.note) for n in (signal.SIGINT, signal.SIGTERM)}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def note(self, number: int, _: FrameType | None) -> None:
+        self.received.append(number)
+        if self.insisted:
+            raise KeyboardInterrupt
+        if len(self.received) == 1:
+            say("Stopping, with a checkpoint. To stop at once without one, press Ctrl-C twice")
+
+    @property
+    def insisted(self) -> bool:
+        """Schedulers repeat SIGTERM, so only a second Ctrl-C gives up the checkpoint."""
+        return self.received.count(signal.SIGINT) > 1
+
+    def check(self) -> None:
+        if signal.SIGINT in self.received:
+            raise KeyboardInterrupt
+        if self.received:
+            raise SystemExit(128 + self.received[0])

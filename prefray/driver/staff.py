@@ -1,0 +1,39 @@
+"""Place a job's roles on the cluster, and start a team of actors for each."""
+
+from typing import Any
+
+from prefray.cluster.nodes import live_nodes, possible_nodes
+from prefray.cluster.place import Want, place
+from prefray.cluster.team import Team
+from prefray.config import Config
+from prefray.errors import PrefrayError
+from prefray.losses import LOSSES
+
+WAIT_FOR_BUSY, WAIT_FOR_NODES = 30, 900
+
+
+def wants(config: Config) -> list[Want]:
+    found = [Want("trainer", config.trainer, config.trainer.gpus)]
+    if not LOSSES[config.loss.type].reference_free:
+        found.append(Want("reference", config.reference, config.reference.gpus))
+    if generation := config.generation:
+        spans, judge = generation.tensor_parallel, generation.judge
+        found.append(Want("generator", generation, spans if spans > 1 else None))
+        found.append(Want("judge", judge, None if judge.type == "classifier" else 0))
+    return found
+
+
+class Staff:
+    def __init__(self, config: Config) -> None:
+        self.config, possible = config, possible_nodes()
+        requests, shortfall = place(wants(config), possible or live_nodes())
+        if shortfall and not config.cluster.wait:
+            raise PrefrayError(f"{shortfall}. If more nodes are on their way, set cluster.wait")
+        self.requests = {request.want.role: request for request in requests}
+        self.wait: float = WAIT_FOR_NODES if possible else WAIT_FOR_BUSY
+        if config.cluster.wait is not None:
+            self.wait = config.cluster.wait
+
+    def hire(self, role: str) -> Team[Any]:
+        """The caller releases the team, which is a context manager."""
+        return Team(self.requests[role], self.wait, self.config.cluster.timeout)

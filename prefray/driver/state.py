@@ -1,0 +1,58 @@
+"""All that the driver knows of a run in progress. With the trainer's shards, it is a checkpoint."""
+
+from typing import Any
+
+from prefray.driver.job import Job
+from prefray.driver.references import Scored
+from prefray.model.load import Precision
+from prefray.model.memory import Plan
+from prefray.noise.model import NoiseModel
+
+PLAIN = (
+    *("step", "updates", "pairs", "seconds", "precision", "ranks"),
+    *("line", "evaluation", "stopped", "source"),
+)
+
+
+class State:
+    def __init__(self, job: Job) -> None:
+        self.step = 0
+        """Batches used, which is also the position in the data and in the schedule."""
+        self.updates = 0
+        """Fewer than `step` if an online batch had no pairs."""
+        self.pairs = 0
+        self.seconds = 0.0
+        self.precision: Precision | None = None
+        self.plan: Plan | None = None
+        self.ranks = job.config.trainer.workers
+        self.line: dict[str, Any] | None = None
+        """The last update's metrics, until they are logged."""
+        self.evaluation: dict[str, Any] | None = None
+        """Of the present weights, if they have had one."""
+        self.stopped = False
+        """By a callback."""
+        self.source: dict[str, Any] = {}
+        """The batch source's own: JSON values and arrays, in nested dicts."""
+        self.noise = NoiseModel(job.config, None if job.config.online else job.train)
+        self.train = Scored(job.train, bool(job.reference))
+        self.eval = Scored(job.eval, bool(job.reference)) if job.eval else None
+
+    @property
+    def missing(self) -> int:
+        """Pairs that the run needs, and that have no reference score yet."""
+        return sum(int(scored.missing.sum()) for scored in (self.train, self.eval) if scored)
+
+    def parts(self) -> dict[str, NoiseModel | Scored]:
+        parts = {"noise": self.noise, "train": self.train, "eval": self.eval}
+        return {name: part for name, part in parts.items() if part}  # type: ignore[misc]
+
+    def state_dict(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in (*PLAIN, "plan")}
+        return plain | {name: part.state_dict() for name, part in self.parts().items()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name in PLAIN:
+            setattr(self, name, saved[name])
+        self.plan = Plan(*saved["plan"])
+        for name, part in self.parts().items():
+            part.load_state_dict(saved[name])

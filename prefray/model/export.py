@@ -1,0 +1,58 @@
+"""Write a model for `from_pretrained`, a few layers at a time."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from prefray.storage import Folder, staged
+
+Weights = dict[str, Tensor]
+FILE_BYTES = 4 << 30
+
+
+def as_stored(model: PreTrainedModel, weights: Weights) -> Weights:
+    """Whole layers' weights with the names and shapes of the model's files, as vLLM reads them."""
+    return revert_weight_conversion(model, weights)
+
+
+def write_model(
+    model: PreTrainedModel, groups: Iterable[Weights], folder: Folder, file_bytes: int
+) -> None:
+    places: dict[str, str] = {}
+    total = 0
+    for number, (weights, last) in enumerate(files(groups, min(file_bytes, FILE_BYTES)), start=1):
+        name = "model.safetensors" if last and number == 1 else f"model-{number:05}.safetensors"
+        stored = {key: value.contiguous() for key, value in as_stored(model, weights).items()}
+        with staged(folder) as local:
+            save_file(stored, local / name, {"format": "pt"})
+        places |= dict.fromkeys(stored, name)
+        total += sum(weight.nbytes for weight in stored.values())
+        stored.clear()
+        weights.clear()
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = config.get_text_config().dtype = torch.float32
+    with staged(folder) as local:
+        if number > 1:
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            (local / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        config.save_pretrained(local)
+        # Its own save_pretrained refuses settings that many published models have.
+        model.generation_config.to_json_file(local / "generation_config.json")
+
+
+def files(groups: Iterable[Weights], limit: int) -> Iterator[tuple[Weights, bool]]:
+    """Each file's weights, and whether it is the last."""
+    gathered: Weights = {}
+    for group in groups:
+        if gathered and sum(w.nbytes for w in (*gathered.values(), *group.values())) > limit:
+            yield gathered, False
+            gathered = {}
+        gathered |= {name: weight.cpu() for name, weight in group.items()}
+    yield gathered, True

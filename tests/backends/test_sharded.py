@@ -1,0 +1,218 @@
+"""Every sharded back end against one plain process, on real Ray actors."""
+
+import math
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from prefray.cluster.actor import gather
+from prefray.cluster.place import Request, Want
+from prefray.cluster.rendezvous import host_meeting, join_ranks
+from prefray.cluster.team import Team
+from prefray.config import RoleConfig
+from prefray.errors import UpdateRefused
+from prefray.model.locate import locate
+from prefray.model.memory import Plan
+from prefray.roles.trainer import Trainer
+from tests.helpers import make_model, own_logps, random_pairs, relative_error, save_model
+
+pytestmark = pytest.mark.slow
+LENGTHS = [(9, 5, 7), (3, 8, 2), (12, 1, 6), (5, 9, 9), (2, 4, 11), (40, 30, 3), (4, 2, 2)]
+PAIRS = [replace(pair, weight=1 + pair.row % 3) for pair in random_pairs(LENGTHS)]
+REFERENCE = own_logps(make_model(seed=1), PAIRS).detach().numpy()
+DEEPSPEED = "trainer.backend=deepspeed trainer.zero_stage="
+BACKENDS = {
+    "fsdp2": "trainer.backend=torch",
+    "zero1": f"{DEEPSPEED}1",
+    "zero2": f"{DEEPSPEED}2",
+    "zero3": f"{DEEPSPEED}3",
+    "zero2-offload": f"{DEEPSPEED}2 trainer.offload=true",
+    "zero3-offload": f"{DEEPSPEED}3 trainer.offload=true",
+}
+every_backend = pytest.mark.parametrize("backend", BACKENDS.values(), ids=BACKENDS)
+SPLIT = ("fsdp2", "zero3")
+split_weights = pytest.mark.parametrize("backend", [BACKENDS[name] for name in SPLIT], ids=SPLIT)
+LORA = "model.lora.rank=3"
+
+
+@pytest.fixture(scope="module")
+def team(cluster):
+    """Ranks that outlive their trainers, since starting a process takes longer than a test."""
+    teams = []
+
+    @cache
+    def of(ranks):
+        request = Request(Want("trainer", RoleConfig(workers=ranks, cpus=0.01), 0), 0.01, 0)
+        teams.append(team := Team(request, wait=60, timeout=240))
+        meeting = team.actors[0].run(host_meeting).result()
+        gather([a.run(join_ranks, meeting, n, ranks, 240) for n, a in enumerate(team.actors)])
+        return team
+
+    yield of
+    for team in teams:
+        team.release()
+
+
+@pytest.fixture
+def trainer(team, config):
+    """Makes a function that calls a method on all ranks; with no ranks, on one plain process."""
+
+    def make(ranks, overrides="", precision="fp32", budget=30, recompute=False, loss=None):
+        settings = config(f"trainer.workers={ranks or 1}", *overrides.split())
+        arguments = (locate(settings.model.name), precision, 1024, settings, loss)
+        if not ranks:
+            role = Trainer(*arguments)
+            return lambda method, *args: method(role, *args)
+        gather(team(ranks).create(Trainer, *arguments))
+        gather(team(ranks).call(Trainer.follow, Plan(budget, recompute)))
+        return lambda method, *args: gather(team(ranks).call(method, *args))[0]
+
+    return make
+
+
+def updates(call, rate=1e-2):
+    """Uneven packs, then a batch of one pair, which leaves the other ranks only filler."""
+    steps = [call(Trainer.step, PAIRS[:count], REFERENCE[:count], rate) for count in (7, 1, 7)]
+    return [step.metrics[name] for step in steps for name in ("loss", "grad_norm")]
+
+
+def weights(call):
+    groups = call(lambda role: [{k: v.clone() for k, v in g.items()} for g in role.named_weights()])
+    named = {name: weight for group in groups for name, weight in group.items()}
+    return torch.cat([named[name].flatten().float() for name in sorted(named)])
+
+
+@every_backend
+@pytest.mark.parametrize("settings", ["train.weight_decay=0.5", f"loss.type=drdpo {LORA}"])
+def test_ranks_match_one_process(trainer, backend, settings):
+    plain, sharded = trainer(0, settings), trainer(2, f"{backend} {settings}")
+    assert updates(sharded) == pytest.approx(updates(plain), rel=1e-4)
+    assert sharded(Trainer.plain_path_reason) is None
+    np.testing.assert_allclose(sharded(Trainer.score, PAIRS), plain(Trainer.score, PAIRS), 1e-4)
+    assert relative_error(weights(sharded), weights(plain)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("ranks", "backend"), [(3, "fsdp2"), (3, "zero2"), (3, "zero3"), (1, "zero3")]
+)
+def test_other_counts_match_too_and_with_recomputing(trainer, ranks, backend):
+    sharded = trainer(ranks, BACKENDS[backend], recompute=True)
+    assert updates(sharded) == pytest.approx(updates(trainer(0)), rel=1e-4)
+
+
+@every_backend
+@pytest.mark.parametrize("signal", [0, 7])
+def test_the_signal_may_be_in_any_pack(trainer, backend, signal):
+    pairs = [replace(p, weight=float(p.row == signal)) for p in random_pairs([(9, 5, 7)] * 8)]
+    arguments = (Trainer.step, pairs, np.zeros((8, 2), np.float32), 1e-3)
+    norm = trainer(2, backend, budget=20)(*arguments).metrics["grad_norm"]
+    assert norm == pytest.approx(trainer(0)(*arguments).metrics["grad_norm"], rel=1e-4)
+
+
+@every_backend
+def test_bf16_keeps_exact_masters_and_tiny_steps(trainer, backend):
+    start, sharded = weights(trainer(0)), trainer(2, backend, "bf16")
+    assert torch.equal(weights(sharded), start)
+    assert updates(sharded, 5e-7) == pytest.approx(updates(trainer(0), 5e-7), rel=0.05)
+    assert 5e-7 < (weights(sharded) - start).abs().quantile(0.9) < 2e-6
+    long = random_pairs([(900, 8, 8)])  # Rounded rotary frequencies would show here.
+    plain = trainer(0, precision="bf16")
+    np.testing.assert_allclose(sharded(Trainer.score, long), plain(Trainer.score, long), 2e-3)
+
+
+@every_backend
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_refused_or_empty_gradient_leaves_the_run_able_to_go_on(trainer, backend, precision):
+    sharded, broken = trainer(2, f"{backend} loss.type=hinge", precision), REFERENCE.copy()
+    start, broken[2, 0] = weights(sharded), math.nan
+    with pytest.raises(UpdateRefused, match=r"not finite on row 2$"):
+        sharded(Trainer.step, PAIRS, broken, 1e-2)
+    satisfied = REFERENCE + np.float32([0, 1e4])
+    assert sharded(Trainer.step, PAIRS, satisfied, 1e-2).metrics["grad_norm"] == 0
+    assert torch.equal(weights(sharded), start)
+    assert math.isfinite(sharded(Trainer.step, PAIRS, REFERENCE, 1e-2).metrics["grad_norm"])
+
+
+@split_weights
+@pytest.mark.parametrize(
+    ("family", "shape", "path"),
+    [
+        ("mamba", {"state_size": 4}, "plain"),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}, "fast"),
+        ("gemma2", {"head_dim": 8, "num_hidden_layers": 4, "sliding_window": 6}, "fast"),
+    ],
+)
+def test_other_architectures_stored_in_bf16(trainer, tmp_path, backend, family, shape, path):
+    folder = save_model(tmp_path / family, family, **shape)
+    make_model(family, **shape).bfloat16().save_pretrained(folder)
+    plain, sharded = (
+        trainer(0, f"model.name={folder}"),
+        trainer(2, f"{backend} model.name={folder}"),
+    )
+    assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-4)
+    assert (sharded(Trainer.plain_path_reason) is None) == (path == "fast")
+    sharded(Trainer.export, tmp_path / "out")
+    exported = own_logps(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PAIRS)
+    np.testing.assert_allclose(exported.detach(), sharded(Trainer.score, PAIRS), 1e-4)
+
+
+@split_weights
+@pytest.mark.parametrize("lora", ["", LORA, f"{LORA} model.lora.merge=true"])
+def test_an_export_gives_the_trainers_scores(trainer, tmp_path, backend, lora):
+    base = save_model(tmp_path / "tied", tie_word_embeddings=True)
+    sharded = trainer(2, f"{backend} {lora} model.name={base}")
+    updates(sharded)
+    sharded(Trainer.export, tmp_path / "out")
+    loaded = AutoModelForCausalLM.from_pretrained(base if lora == LORA else tmp_path / "out")
+    if lora == LORA:
+        loaded = PeftModel.from_pretrained(loaded, tmp_path / "out")
+    assert loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
+    np.testing.assert_allclose(
+        own_logps(loaded, PAIRS).detach(), sharded(Trainer.score, PAIRS), 1e-5
+    )
+
+
+@every_backend
+@pytest.mark.parametrize(("lora", "precision"), [("", "bf16"), (LORA, "fp32")])
+def test_the_same_ranks_resume_bit_for_bit(trainer, tmp_path, backend, lora, precision):
+    first = trainer(2, f"{backend} {lora}", precision)
+    updates(first)
+    first(Trainer.save, tmp_path / "saved")
+    expected = updates(first), weights(first)
+    second = trainer(2, f"{backend} {lora}", precision)
+    second(Trainer.load, tmp_path / "saved", 3, 2)
+    assert updates(second) == expected[0]
+    assert torch.equal(weights(second), expected[1])
+
+
+@pytest.mark.parametrize(
+    ("backend", "before", "after", "lora"),
+    [
+        ("fsdp2", 2, 3, ""),
+        ("fsdp2", 2, 0, LORA),
+        ("fsdp2", 0, 2, ""),
+        ("zero2", 2, 3, ""),
+        ("zero2", 3, 1, LORA),
+        ("zero3", 3, 2, ""),
+        ("zero3", 2, 3, LORA),
+    ],
+)
+def test_other_ranks_resume_too(trainer, tmp_path, backend, before, after, lora):
+    settings = f"{BACKENDS[backend]} {lora} train.weight_decay=0.5"
+    first = trainer(before, settings)
+    updates(first)
+    first(Trainer.save, tmp_path / "saved")
+    second = trainer(after, settings)
+    second(Trainer.load, tmp_path / "saved", 3, before or 1)
+    assert updates(second) == pytest.approx(updates(first), rel=1e-4)
+    assert relative_error(weights(second), weights(first)) < 1e-4
+    # A resharded run must be able to save and resume in its turn.
+    second(Trainer.save, tmp_path / "again")
+    expected, third = updates(second), trainer(after, settings)
+    third(Trainer.load, tmp_path / "again", 6, after or 1)
+    assert updates(third) == expected
