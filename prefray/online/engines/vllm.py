@@ -1,0 +1,141 @@
+"""The vLLM engine. It is updated through vLLM's own weight-update calls."""
+
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.multiprocessing.reductions import reduce_tensor
+from transformers import AutoModelForCausalLM
+from transformers.core_model_loading import revert_weight_conversion
+
+from prefray.config.online import GenerationConfig
+from prefray.errors import PrefrayError, explained
+from prefray.model.load import DTYPES, Precision
+from prefray.model.locate import Located
+from prefray.online.engines.base import Engine, Request, Sample, Sampling, Weights
+
+SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
+CPU_SETTINGS = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The other roles have threads on these cores too.
+    "TORCHDYNAMO_DISABLE": "1",
+}
+CPU_CACHE_BYTES = 1 << 30
+OWN_GPU, SHARED_GPU = 0.85, 0.3
+
+
+class VllmEngine(Engine):
+    def __init__(
+        self,
+        model: Located,
+        precision: Precision,
+        max_length: int,
+        config: GenerationConfig,
+        shares_gpu: bool = False,
+    ) -> None:
+        on_gpu, self.parts = torch.cuda.is_available(), config.tensor_parallel
+        if self.parts > 1 and not on_gpu:
+            raise PrefrayError("tensor_parallel needs GPUs, and the generator has none")
+        for name, value in (SETTINGS if on_gpu else SETTINGS | CPU_SETTINGS).items():
+            os.environ.setdefault(name, value)
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over by reference.
+        hardware: dict[str, Any] = {
+            "gpu_memory_utilization": config.gpu_memory or (SHARED_GPU if shares_gpu else OWN_GPU),
+            "enable_sleep_mode": shares_gpu,
+        }
+        if not on_gpu:
+            hardware = {
+                "gpu_memory_utilization": 0.1,  # There it is a share of the RAM, that must be free.
+                "kv_cache_memory_bytes": CPU_CACHE_BYTES,
+                "enforce_eager": True,
+            }
+        with explained(f"vLLM cannot start on {model.name}", Exception):
+            from vllm import LLM
+
+            self.llm = LLM(
+                model.name,
+                dtype=DTYPES[precision],
+                max_model_len=max_length,
+                skip_tokenizer_init=True,
+                generation_config="vllm",  # Not the sampling settings that came with the model.
+                tensor_parallel_size=self.parts,
+                distributed_executor_backend="uni" if self.parts == 1 else "mp",
+                weight_transfer_config={"backend": "inproc" if self.parts == 1 else "ipc"},
+                **model.options,
+                **hardware,
+            )
+            self.llm.init_weight_transfer_engine({"init_info": {}})
+        with torch.device("meta"):
+            self.skeleton = AutoModelForCausalLM.from_config(model.config())
+        self.asleep = False
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        from vllm import SamplingParams
+
+        # The prefix cache computes a prompt once for all its replies.
+        prompts = [{"prompt_token_ids": r.prompt.tolist()} for r in requests for _ in r.seeds]
+        settings = [
+            SamplingParams(
+                seed=seed,
+                max_tokens=request.max_tokens,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                stop_token_ids=list(sampling.stops),
+                ignore_eos=True,  # `stops` has the whole list.
+                logprobs=0,
+                detokenize=False,
+            )
+            for request in requests
+            for seed in request.seeds
+        ]
+        outputs = self.llm.generate(prompts, settings, use_tqdm=False)
+        samples = (sample_of(output.outputs[0], sampling) for output in outputs)
+        return [list(itertools.islice(samples, len(request.seeds))) for request in requests]
+
+    def update(self, buckets: Iterable[Weights], version: int) -> None:
+        if self.asleep:
+            self.llm.wake_up(tags=["weights"])
+        self.llm.start_weight_update()
+        for bucket in buckets:
+            # vLLM takes a checkpoint's names and layout, which transformers changes as it loads.
+            self.hand_over(revert_weight_conversion(self.skeleton, bucket))
+        self.llm.finish_weight_update(weight_version=str(version))
+        if self.asleep:
+            self.llm.wake_up()
+            self.asleep = False
+        if not self.llm.reset_prefix_cache():
+            raise PrefrayError("vLLM would not drop the keys and values of the old weights")
+
+    def hand_over(self, weights: Weights) -> None:
+        if self.parts == 1:
+            self.llm.update_weights({"update_info": {"weights": weights.items()}})
+            return
+        # Each part is a process, which opens the copy on its own GPU and takes its slice.
+        gpus = {str(torch.cuda.get_device_properties(n).uuid): n for n in range(self.parts)}
+        copies = [
+            {uuid: weight.to(f"cuda:{index}").contiguous() for uuid, index in gpus.items()}
+            for weight in weights.values()
+        ]
+        for index in gpus.values():
+            torch.cuda.synchronize(index)
+        update = {
+            "names": list(weights),
+            "dtype_names": [str(w.dtype).removeprefix("torch.") for w in weights.values()],
+            "shapes": [list(weight.shape) for weight in weights.values()],
+            "ipc_handles": [{k: reduce_tensor(w)[1] for k, w in each.items()} for each in copies],
+        }
+        self.llm.update_weights({"update_info": update})
+
+    def rest(self) -> None:
+        if not self.asleep:
+            self.llm.sleep(level=2)
+            self.asleep = True
+
+
+def sample_of(output: Any, sampling: Sampling) -> Sample:
+    ids = output.token_ids
+    logps = [found[token].logprob for token, found in zip(ids, output.logprobs, strict=True)]
+    return Sample(np.array(ids, np.int32), np.array(logps, np.float32), ids[-1] in sampling.stops)
