@@ -1,5 +1,6 @@
 """The `online` section, and `eval.win_rate`, which has its generators and its judge."""
 
+import json
 import math
 import re
 from typing import Annotated, Literal, Self
@@ -11,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -20,8 +22,30 @@ from prefray.config.data import Sources
 JUDGE_SETTINGS = {
     "function": ("path", "options"),
     "classifier": ("name", "label"),
-    "llm": ("name", "url", "api_key_env", "criteria", "concurrency", "timeout", "retries"),
+    "llm": (
+        "name",
+        "url",
+        "api_key_env",
+        "criteria",
+        "concurrency",
+        "timeout",
+        "retries",
+        "options",
+    ),
 }
+
+
+def as_written(value: object) -> object:
+    """The config's reader leaves scalars as text for a schema to read, and options have none."""
+    if isinstance(value, dict):
+        return {name: as_written(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_written(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(
+        r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value
+    ):
+        return json.loads(value)
+    return value
 
 
 class JudgeConfig(RoleConfig):
@@ -30,7 +54,8 @@ class JudgeConfig(RoleConfig):
     path: Name | None = None
     """function: `file.py:name` or `package.module:name`, of a function or a class."""
     options: dict[str, object] = {}
-    """function: keyword arguments for a class's constructor, or for each call of a function."""
+    """function: keyword arguments for a class's constructor, or for each call of a function.
+    llm: further fields of each request, such as `max_tokens`."""
     name: Name | None = None
     """classifier: a hub id or a folder. llm: the model's name at the endpoint."""
     label: Name | None = None
@@ -48,7 +73,12 @@ class JudgeConfig(RoleConfig):
     retries: NonNegativeInt = 2
     """llm: further tries of a request that times out or is turned away for the moment."""
     max_failures: PositiveInt = 3
-    """Stop the run after this many batches in a row in which most judgements failed."""
+    """Stop the run after this many batches in a row in which every judgement failed."""
+
+    @field_validator("options")
+    @classmethod
+    def typed(cls, options: dict[str, object]) -> dict[str, object]:
+        return {name: as_written(value) for name, value in options.items()}
 
     @model_validator(mode="after")
     def fit_the_type(self) -> Self:

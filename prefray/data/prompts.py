@@ -1,0 +1,152 @@
+"""Read prompts: from any rows that offline training reads, or from rows with no replies.
+
+They are kept as pairs whose replies are empty, so they are cached, counted, split and ordered by
+the code that does so for pairs.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from transformers import PreTrainedTokenizerBase
+
+from prefray.config import Columns, DataConfig
+from prefray.data.digest import text_digest
+from prefray.data.fields import BadRow
+from prefray.data.forms import Candidate, Form, Row, prompt_of
+from prefray.data.messages import Message
+from prefray.data.pairs import Ids, Reply, shared_length
+from prefray.data.pairset import PairSet
+from prefray.data.parallel import parallel_map
+from prefray.data.preference import Preference, Unusable
+from prefray.data.prepare import Preparer
+from prefray.data.recognise import PROMPTS_ALONE, Recogniser
+from prefray.data.sources import Part
+from prefray.data.store import stored_table
+from prefray.data.table import SCHEMA, Entry, Raw, batched, line, located, raw_rows
+from prefray.data.tokenise import Tokenised
+
+PROMPT_SCHEMA = SCHEMA.append(pa.field("record", pa.string()))
+NO_REPLY = Reply(np.zeros(0, np.int32), np.zeros(0, bool))
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    row: int
+    ids: Ids
+    messages: list[Message]
+    chat: bool
+    """Whether the chat template renders the messages. If not, their contents are joined."""
+    template_options: dict[str, Any]
+    source: Row
+    """The row as the input has it, for a judge that needs another column."""
+
+    @property
+    def text(self) -> str:
+        """As a judge reads it: the text or the one question, or else the turns with their roles."""
+        if self.chat and len(self.messages) > 1:
+            return "\n\n".join(f"{m['role'].title()}: {m['content']}" for m in self.messages)
+        return "".join(message["content"] for message in self.messages)
+
+
+def prompt_at(prompts: PairSet, index: int) -> Prompt:
+    pair, record = prompts[index], prompts.table["record"][int(prompts.lines[index])]
+    return Prompt(pair.row, pair.prompt, **json.loads(record.as_py()))
+
+
+def alone(row: Row, _: Columns) -> Iterator[Candidate]:
+    """A conversation that ends in an answer, as data for fine-tuning does, loses that answer."""
+    prompt = prompt_of(row) or ""
+    while isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1]
+    yield Candidate(prompt, "a", "b")
+
+
+class PromptRecogniser(Recogniser):
+    def __init__(self, columns: Columns, chat: bool) -> None:
+        super().__init__(columns, chat)
+        self.forms.append(Form(PROMPTS_ALONE, ("prompt",), alone))
+
+    def complete(self, row: Row, candidate: Candidate) -> Preference | Unusable:
+        """A prompt is of use even where nobody judged its replies."""
+        return super().complete(row, replace(candidate, label=1.0))
+
+
+class PromptPreparer(Preparer):
+    def __init__(
+        self,
+        config: DataConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        max_length: int,
+        cache: Path | None,
+        max_new_tokens: int,
+    ) -> None:
+        super().__init__(config, tokenizer, max_length, cache)
+        self.allowed = max_length - min(max_new_tokens, max_length // 2)
+
+    def table(self, part: Part, columns: Columns) -> pa.Table:
+        def key() -> str:
+            chat = self.config.chat_template
+            return text_digest("prompts", self.allowed, part.digest(), columns, chat, self.recipe)
+
+        recogniser = PromptRecogniser(columns, self.config.chat_template)
+        return stored_table(self.cache, key, partial(self.write, part, recogniser))
+
+    def write(self, part: Part, recogniser: Recogniser, path: Path) -> None:
+        def converted(rows: list[Raw]) -> pa.Table:
+            lines = [self.line(part, recogniser, raw) for raw in rows]
+            return pa.Table.from_pylist(lines, PROMPT_SCHEMA)
+
+        with pa.ipc.new_file(path, PROMPT_SCHEMA) as writer:
+            for table in parallel_map(converted, batched(raw_rows(part, recogniser))):
+                writer.write_table(table)
+
+    def line(self, part: Part, recogniser: Recogniser, raw: Raw) -> dict[str, Any]:
+        try:
+            form, (found, *_) = recogniser.read(raw.value)
+        except BadRow as error:
+            raise located(error, part, raw.place, raw.row) from None
+        try:
+            if isinstance(found, Unusable):
+                raise found
+            found = replace(found, chosen=[], rejected=[], label=1.0)
+            tokenised = self.fitted(found)
+        except Unusable as reason:
+            return line(Entry(raw.row, form, reason), reason)
+        record = {
+            "messages": found.prompt,
+            "chat": found.chat,
+            "template_options": found.template_options,
+            "source": {str(name): value for name, value in raw.value.items()},
+        }
+        entry = Entry(raw.row, form, found)
+        return line(entry, tokenised) | {"record": json.dumps(record, default=str)}
+
+    def fitted(self, found: Preference) -> Tokenised:
+        """Drop the oldest exchanges until a reply has room, as offline training does."""
+        turns = found.prompt
+        if not any(turn["content"].strip() for turn in turns):
+            raise Unusable("empty prompt")
+        system = turns[: next((i for i, m in enumerate(turns) if m["role"] != "system"), 0)]
+        starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"][1:]
+        for kept in (turns, *(system + turns[start:] for start in starts)):
+            ids = self.encoded(found, kept)
+            if len(ids) <= self.allowed:
+                break
+        if len(ids) >= self.tokeniser.max_length:
+            raise Unusable("prompt too long")
+        return Tokenised(ids, NO_REPLY, NO_REPLY, prompt_cut=kept is not turns)
+
+    def encoded(self, found: Preference, turns: list[Message]) -> Ids:
+        tokeniser = self.tokeniser
+        if found.chat and not tokeniser.tokenizer.chat_template:
+            tokeniser.render(found)  # Which says what is wrong.
+        ids = tokeniser.encode.texts([tokeniser.render.text(found, turns, opened=True)])[0]
+        if found.chat or shared_length(tokeniser.lead, ids) == len(tokeniser.lead):
+            return ids
+        return np.concatenate([tokeniser.lead, ids])

@@ -1,0 +1,41 @@
+"""What the driver finds out about a judge before anything starts, and hands to its actors."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+
+from pydantic import SecretStr
+
+from prefray.config.online import JudgeConfig
+from prefray.errors import PrefrayError
+from prefray.model.load import Precision
+from prefray.model.locate import locate
+from prefray.online.judges.base import Referee
+from prefray.online.judges.classifier import ClassifierJudge, label_index
+from prefray.online.judges.function import Code, FunctionJudge, JudgeFunction
+from prefray.online.judges.llm import LlmJudge
+
+Brief = Callable[[Precision], Referee]
+"""Makes the judge, in the process that is to hold it."""
+
+
+def brief(config: JudgeConfig, function: JudgeFunction | None = None) -> Brief:
+    """`function` takes the place of `judge.path`."""
+    if config.type == "function":
+        code = function if function is not None else config.path and Code.at(config.path)
+        if code is None or isinstance(code, str):
+            raise PrefrayError("a judge is required, such as judge: {path: rewards.py:score}")
+        return lambda _: FunctionJudge(code, config.options)
+    if function is not None:
+        raise PrefrayError(f"the config's judge of type {config.type} has no effect with judge=")
+    if config.type == "classifier":
+        model = locate(str(config.name))
+        label_index(model, config.label)
+        return partial(ClassifierJudge, model, config.label)
+    if not find_spec("openai"):
+        raise PrefrayError("a judge of type llm needs a client: pip install 'prefray[openai]'")
+    key = SecretStr(os.environ.get(config.api_key_env, "").strip())
+    if not key and config.api_key_env != JudgeConfig().api_key_env:
+        raise PrefrayError("the environment variable that judge.api_key_env names is not set")
+    return lambda _: LlmJudge(config, key)

@@ -1,0 +1,140 @@
+"""A sequence-classification model as the judge: a reward model, or a classifier and a label."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.utils import logging
+
+from prefray.data.encode import Encoder
+from prefray.data.messages import say
+from prefray.data.prompts import Prompt
+from prefray.data.render import Renderer
+from prefray.errors import PrefrayError, explained
+from prefray.model.load import DTYPES, Precision, local_device
+from prefray.model.locate import Located
+from prefray.online.engines.tune import tune
+
+BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
+
+
+class ClassifierJudge:
+    pairwise = False
+
+    def __init__(self, model: Located, label: str | None, precision: Precision) -> None:
+        self.label = label_index(model, label)
+        self.model = load_classifier(model, precision)
+        self.tokenizer = model.tokenizer()
+        self.tokenizer.truncation_side = "left"  # The reply matters more than the prompt's start.
+        self.chat_tools = None
+        if (
+            self.tokenizer.chat_template
+        ):  # With its own copy, as calls change a tokenizer's settings.
+            self.chat_tools = Renderer(self.tokenizer), Encoder(model.tokenizer())
+        self.shape = self.model.config.get_text_config()
+        positions = getattr(self.shape, "max_position_embeddings", None) or 0
+        self.limit = min(self.tokenizer.model_max_length, positions if positions > 0 else 1 << 30)
+        self.own_padding = self.shape.pad_token_id
+        # bf16 has too few digits for scores: close replies would tie.
+        head = [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]
+        if head.out_features == self.model.config.num_labels:
+            head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+        tune(self.model)
+
+    @torch.inference_mode()
+    def __call__(self, prompts: list[Prompt], *replies: list[str]) -> list[float]:
+        rows = [self.encoded(*each) for each in zip(prompts, replies[0], strict=True)]
+        scores = torch.zeros(len(rows), dtype=torch.float64)
+        lengths = [len(row["input_ids"]) for row in rows]
+        for batch in of_like_length(lengths, BATCH_TOKENS[self.model.device.type]):
+            scores[batch] = self.score(self.logits([rows[index] for index in batch])).cpu()
+        return scores.tolist()
+
+    def encoded(self, prompt: Prompt, reply: str) -> dict[str, list[int]]:
+        """A chat takes the judge's own template, or else is a question and its answer."""
+        if prompt.chat and self.chat_tools:
+            render, encode = self.chat_tools
+            turns = render.quote([*prompt.messages, say("assistant", reply)])
+            text = render.template(turns, render.quote(prompt.template_options), opened=False)
+            return {"input_ids": encode.texts([text])[0][-self.limit :].tolist()}
+        texts = [prompt.text + reply]
+        if prompt.chat:
+            texts = (
+                [prompt.text, reply] if self.tokenizer.sep_token else [f"{prompt.text}\n\n{reply}"]
+            )
+        quoted = {"split_special_tokens": True, "return_attention_mask": False}
+        return dict(self.tokenizer(*texts, truncation=True, max_length=self.limit, **quoted))
+
+    def logits(self, rows: list[dict[str, list[int]]]) -> Tensor:
+        """A decoder scores its last token that is not padding, so the padding is the model's own.
+
+        One that names none gets an id that ends no row.
+        """
+        if self.own_padding is None:
+            ends = {row["input_ids"][-1] for row in rows}
+            self.shape.pad_token_id = next(n for n in itertools.count() if n not in ends)
+        side = "left" if self.shape.model_type == "xlnet" else "right"
+        rows = [row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows]
+        inputs = {
+            name: pad_sequence(
+                [torch.tensor(row.get(name) or [0] * len(row["input_ids"])) for row in rows],
+                batch_first=True,
+                padding_value=self.shape.pad_token_id if name == "input_ids" else 0,
+                padding_side=side,
+            ).to(self.model.device)
+            for name in set().union(*rows)
+        }
+        return self.model(**inputs).logits.double()
+
+    def score(self, logits: Tensor) -> Tensor:
+        if self.label is None:
+            return logits[:, 0]
+        independent = self.model.config.problem_type == "multi_label_classification"
+        if self.model.config.problem_type == "regression":
+            return logits[:, self.label]
+        return (logits.sigmoid() if independent else logits.softmax(1))[:, self.label]
+
+
+def load_classifier(source: Located, precision: Precision) -> PreTrainedModel:
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    with explained(f"cannot load the judge {source.name}", Exception):
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            source.name, dtype=DTYPES[precision], output_loading_info=True, **source.options
+        )
+    if missing := sorted(report["missing_keys"]):  # They would be random, and so would the scores.
+        raise PrefrayError(f"{source.name} is not a trained classifier: it lacks {missing[0]}")
+    return model.to(local_device()).eval()
+
+
+def label_index(model: Located, label: str | None) -> int | None:
+    """Needs no weights, so a wrong label shows before anything starts."""
+    with explained(f"cannot read the configuration of {model.name}", Exception):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(model.name, **model.options)
+    if config.num_labels == 1:
+        if label is not None:
+            raise PrefrayError(f"judge.label has no effect: {model.name} has a single output")
+        return None
+    for index, name in config.id2label.items():
+        if label is not None and label.lower() in (name.lower(), str(index)):
+            return int(index)
+    raise PrefrayError(
+        f"set judge.label to the label of {model.name} that marks a good reply:"
+        f" {', '.join(config.id2label.values()):.300}"
+    )
+
+
+def of_like_length(lengths: Sequence[int], budget: int) -> Iterator[list[int]]:
+    waiting = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    while waiting:
+        count = max(1, budget // max(1, lengths[waiting[0]]))
+        yield waiting[:count]
+        waiting = waiting[count:]
