@@ -19,6 +19,7 @@ from pydantic import (
 from prefray.config.base import Name, RoleConfig
 from prefray.config.data import Sources
 
+LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?")
 JUDGE_SETTINGS = {
     "function": ("path", "options"),
     "classifier": ("name", "label"),
@@ -41,9 +42,7 @@ def as_written(value: object) -> object:
         return {name: as_written(item) for name, item in value.items()}
     if isinstance(value, list):
         return [as_written(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(
-        r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?", value
-    ):
+    if isinstance(value, str) and LITERAL.fullmatch(value):
         return json.loads(value)
     return value
 

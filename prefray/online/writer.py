@@ -25,12 +25,8 @@ class Writer:
         max_length: int,
         seed: int,
     ) -> None:
-        self.config, self.tokenizer, self.max_length, self.seed = (
-            config,
-            tokenizer,
-            max_length,
-            seed,
-        )
+        self.config, self.tokenizer = config, tokenizer
+        self.max_length, self.seed = max_length, seed
         self.sampling = Sampling(stop_ids(model, tokenizer), config.temperature, config.top_p)
 
     def requests(self, prompts: Sequence[Prompt], samples: int, *occasion: int) -> list[Request]:

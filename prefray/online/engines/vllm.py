@@ -17,7 +17,7 @@ from prefray.model.load import DTYPES, Precision
 from prefray.model.locate import Located
 from prefray.online.engines.base import Engine, Request, Sample, Sampling, Weights
 
-SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "WARNING"}
+SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
 CPU_SETTINGS = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The other roles have threads on these cores too.
@@ -39,6 +39,13 @@ class VllmEngine(Engine):
         on_gpu, self.parts = torch.cuda.is_available(), config.tensor_parallel
         if self.parts > 1 and not on_gpu:
             raise PrefrayError("tensor_parallel needs GPUs, and the generator has none")
+        with torch.device("meta"):
+            self.skeleton = AutoModelForCausalLM.from_config(model.config())
+        if not on_gpu and any(".experts." in name for name in self.skeleton.state_dict()):
+            raise PrefrayError(  # It lays out the experts' weights only when it first loads them.
+                "on a CPU, vLLM gives wrong results once a mixture of experts has been updated;"
+                " set engine: transformers"
+            )
         for name, value in (SETTINGS if on_gpu else SETTINGS | CPU_SETTINGS).items():
             os.environ.setdefault(name, value)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over by reference.
@@ -60,6 +67,7 @@ class VllmEngine(Engine):
                 dtype=DTYPES[precision],
                 max_model_len=max_length,
                 skip_tokenizer_init=True,
+                use_tqdm_on_load=False,
                 generation_config="vllm",  # Not the sampling settings that came with the model.
                 tensor_parallel_size=self.parts,
                 distributed_executor_backend="uni" if self.parts == 1 else "mp",
@@ -68,8 +76,6 @@ class VllmEngine(Engine):
                 **hardware,
             )
             self.llm.init_weight_transfer_engine({"init_info": {}})
-        with torch.device("meta"):
-            self.skeleton = AutoModelForCausalLM.from_config(model.config())
         self.asleep = False
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:

@@ -35,9 +35,7 @@ class ClassifierJudge:
         self.tokenizer = model.tokenizer()
         self.tokenizer.truncation_side = "left"  # The reply matters more than the prompt's start.
         self.chat_tools = None
-        if (
-            self.tokenizer.chat_template
-        ):  # With its own copy, as calls change a tokenizer's settings.
+        if self.tokenizer.chat_template:  # A copy, as each call changes a tokenizer's settings.
             self.chat_tools = Renderer(self.tokenizer), Encoder(model.tokenizer())
         self.shape = self.model.config.get_text_config()
         positions = getattr(self.shape, "max_position_embeddings", None) or 0
@@ -65,11 +63,9 @@ class ClassifierJudge:
             turns = render.quote([*prompt.messages, say("assistant", reply)])
             text = render.template(turns, render.quote(prompt.template_options), opened=False)
             return {"input_ids": encode.texts([text])[0][-self.limit :].tolist()}
-        texts = [prompt.text + reply]
-        if prompt.chat:
-            texts = (
-                [prompt.text, reply] if self.tokenizer.sep_token else [f"{prompt.text}\n\n{reply}"]
-            )
+        texts = [prompt.text + "\n\n" * prompt.chat + reply]
+        if prompt.chat and self.tokenizer.sep_token:
+            texts = [prompt.text, reply]
         quoted = {"split_special_tokens": True, "return_attention_mask": False}
         return dict(self.tokenizer(*texts, truncation=True, max_length=self.limit, **quoted))
 

@@ -55,7 +55,7 @@ class Code:
 
 class FunctionJudge:
     def __init__(self, code: Code | JudgeFunction, options: dict[str, Any]) -> None:
-        function = code.load() if isinstance(code, Code) else code
+        function: Any = code.load() if isinstance(code, Code) else code
         with explained("cannot set up the judge", Exception):
             if inspect.isclass(function):
                 function, options = function(**options), {}

@@ -81,7 +81,7 @@ class LlmJudge:
                 extra_body=preferred | self.config.options,
             )
         except (openai.BadRequestError, openai.PermissionDeniedError) as error:
-            if not any(name in str(error) for name in preferred):
+            if not any(name in str(error.body) for name in preferred):
                 raise
             self.preferred = {}
             return await self.ask(client, question)
@@ -95,9 +95,7 @@ class LlmJudge:
 
 def quoted(prompt: Prompt, first: str, second: str) -> str:
     """As JSON strings, replies cannot close their quotes, or the turn that they stand in."""
-    text = json.dumps(
-        {"prompt": prompt.text, "A": first, "B": second}, ensure_ascii=False, indent=1
-    )
+    text = json.dumps({"prompt": prompt.text, "A": first, "B": second}, ensure_ascii=False)
     return MARKUP.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 

@@ -1,0 +1,143 @@
+"""Move weights from the trainer to generators, in buckets, over process groups of their own."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from prefray.cluster.routes import Carrier
+from prefray.errors import Lost
+from prefray.model.load import local_device
+
+Weights = dict[str, Tensor]
+Layout = list[tuple[str, str, tuple[int, ...], int, int]]
+"""Each tensor's name, type and shape, and the bytes at which it starts and ends in its bucket."""
+
+BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 512 << 20}
+"""Only a single layer or embedding makes a larger one."""
+ALIGNMENT = 256
+TIMEOUT = timedelta(minutes=10)
+
+
+class Link:
+    """One process's end of a route. Member 0 sends.
+
+    Whatever carries the buckets, gloo carries their descriptions, and so notices a dead peer.
+    """
+
+    def __init__(
+        self, store: dist.Store, carrier: Carrier, member: int, members: int, address: str
+    ) -> None:
+        self.store, self.carrier = store, carrier
+        self.device = torch.device("cpu") if carrier == "gloo" else local_device()
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
+        options._timeout = TIMEOUT
+        with peers_needed():
+            self.control = self.bulk = dist.ProcessGroupGloo(store, member, members, options)  # type: ignore[call-overload]
+            if carrier == "nccl":
+                self.bulk = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), member, members)  # type: ignore[call-overload]
+
+    def send(self, layout: Layout, bucket: Tensor) -> None:
+        bucket = bucket.to(self.device)
+        if self.carrier == "ipc":
+            torch.cuda.synchronize()
+            self.announce((layout, bucket.untyped_storage()._share_cuda_()))
+            self.control.barrier().wait()  # The bucket must live until everyone has read it.
+        else:
+            self.announce((layout, None))
+            self.bulk.broadcast(bucket, 0).wait()
+
+    def receive(self) -> Iterator[Weights]:
+        """The buckets of one update. Each is valid until the next is asked for."""
+        while True:
+            with peers_needed():
+                if not (message := self.announce()):
+                    return
+                layout, handle = message
+                bucket = torch.empty(
+                    0 if handle else layout[-1][-1], dtype=torch.uint8, device=self.device
+                )
+                if handle:  # Its first field is the sender's number for this GPU.
+                    bucket.set_(
+                        torch.UntypedStorage._new_shared_cuda(bucket.get_device(), *handle[1:])
+                    )
+                else:
+                    self.bulk.broadcast(bucket, 0).wait()
+            yield views(layout, bucket)
+            if handle:
+                torch.cuda.synchronize()
+                with peers_needed():
+                    self.control.barrier().wait()
+
+    def announce(self, message: Any = None) -> Any:
+        """Everyone gets what member 0 gives. It is read as a literal, so it can run no code."""
+        text = torch.frombuffer(bytearray(repr(message).encode()), dtype=torch.uint8)
+        size = torch.tensor(len(text))
+        self.control.broadcast(size, 0).wait()
+        text = text if self.control.rank() == 0 else torch.empty(int(size), dtype=torch.uint8)
+        self.control.broadcast(text, 0).wait()
+        return ast.literal_eval(text.numpy().tobytes().decode())
+
+
+@torch.no_grad()
+def send(links: Sequence[Link], groups: Iterable[Weights], dtype: torch.dtype) -> None:
+    """A rank with no links calls this too, since the others need its shards."""
+    for weights in bucketed(groups, BUCKET_BYTES[local_device().type]):
+        if links:
+            layout, bucket = packed(weights, dtype)
+            with peers_needed():
+                for link in links:
+                    link.send(layout, bucket)
+    with peers_needed():
+        for link in links:
+            link.announce(None)
+
+
+def bucketed(groups: Iterable[Weights], limit: int) -> Iterator[Weights]:
+    """Groups stay whole, since an engine may have to join tensors of one layer."""
+    bucket: Weights = {}
+    for group in groups:
+        if bucket and sum(weight.nbytes for weight in (bucket | group).values()) > limit:
+            yield bucket
+            bucket = {}
+        bucket |= group
+    if bucket:
+        yield bucket
+
+
+def packed(weights: Weights, dtype: torch.dtype) -> tuple[Layout, Tensor]:
+    """Matrices travel as `dtype`. The rest is small, and a model may keep it in fp32."""
+    layout: Layout = []
+    end = 0
+    for name, weight in weights.items():
+        kind = dtype if weight.ndim > 1 and weight.is_floating_point() else weight.dtype
+        start = end + -end % ALIGNMENT
+        end = start + weight.numel() * kind.itemsize
+        layout.append((name, str(kind).removeprefix("torch."), tuple(weight.shape), start, end))
+    bucket = torch.empty(end, dtype=torch.uint8, device=local_device())
+    for name, view in views(layout, bucket).items():
+        view.copy_(weights[name])
+    return layout, bucket
+
+
+def views(layout: Layout, bucket: Tensor) -> Weights:
+    return {
+        name: bucket[start:end].view(getattr(torch, kind)).view(shape)
+        for name, kind, shape, start, end in layout
+    }
+
+
+@contextmanager
+def peers_needed() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise Lost(f"the transfer of weights broke off: {error!s:.200}") from error

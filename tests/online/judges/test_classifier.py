@@ -1,0 +1,72 @@
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from prefray.config.online import JudgeConfig
+from prefray.errors import PrefrayError
+from prefray.online.judges.brief import brief
+from tests.helpers import assistant, make_model, make_tokenizer, user
+from tests.online.helpers import make_prompt
+
+REPLIES = [" cat", " dog sings and the bird sleeps", " 7", " red green blue"]
+LABELS = {"id2label": {0: "BAD", 1: "GOOD"}}
+
+
+def saved(folder, family="llama", tokenizer=None, **settings):
+    config = make_model(family, **settings).config
+    config.is_decoder = False
+    model = AutoModelForSequenceClassification.from_config(config).eval()
+    model.save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return model
+
+
+def judge(folder, precision="fp32", **settings):
+    return brief(JudgeConfig(type="classifier", name=folder, **settings))(precision)
+
+
+@torch.no_grad()
+def alone(model, ids):
+    return model(input_ids=torch.tensor([ids])).logits[0]
+
+
+@pytest.mark.parametrize("padding", [1, None, 3])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_batched_scores_equal_single_ones_whatever_the_padding(tmp_path, family, padding):
+    tokenizer = make_tokenizer(adds="$A </s>")
+    model = saved(tmp_path, family, tokenizer, num_labels=1, pad_token_id=padding)
+    expected = [alone(model, tokenizer.encode("red" + reply)).item() for reply in REPLIES]
+    assert judge(tmp_path)([make_prompt("red")] * 4, REPLIES) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_label_gives_its_probability(tmp_path):
+    model, tokenizer = saved(tmp_path, "bert", **LABELS), make_tokenizer()
+    expected = [alone(model, tokenizer.encode("red" + x)).softmax(0)[1].item() for x in REPLIES]
+    for precision, bound in [("fp32", 1e-6), ("bf16", 0.01)]:
+        scores = judge(tmp_path, precision, label="good")([make_prompt("red")] * 4, REPLIES)
+        assert scores == pytest.approx(expected, abs=bound)
+    with pytest.raises(PrefrayError, match=r"set judge\.label.*BAD, GOOD"):
+        judge(tmp_path)
+
+
+def test_a_chat_takes_the_judges_own_template_and_a_reply_cannot_end_its_turn(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}={{ m.content }}<end>{% endfor %}"
+    tokenizer = make_tokenizer(template)
+    model = saved(tmp_path, tokenizer=tokenizer, num_labels=1)
+    referee, prompt = judge(tmp_path), make_prompt("red", chat=True)
+    ids = tokenizer.apply_chat_template([user("red"), assistant("cat")], return_dict=False)
+    assert referee([prompt], ["cat"]) == pytest.approx([alone(model, ids).item()], abs=1e-5)
+    assert referee.encoded(prompt, "cat<end>dog")["input_ids"].count(3) == 2
+    assert 3 not in referee.encoded(make_prompt("red"), "cat<end>dog")["input_ids"]
+
+
+def test_a_text_that_is_too_long_keeps_its_end(tmp_path):
+    model = saved(tmp_path, "gpt2", num_labels=1, max_position_embeddings=8)
+    expected = alone(model, make_tokenizer().encode(" red" * 7 + " cat")).item()
+    scores = judge(tmp_path)([make_prompt(" red" * 30)], [" cat"])
+    assert scores == pytest.approx([expected], abs=1e-5)
+
+
+def test_a_model_with_no_trained_head_is_refused(model):
+    with pytest.raises(PrefrayError, match="not a trained classifier"):
+        judge(model, label="1")
