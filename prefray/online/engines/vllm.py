@@ -17,11 +17,15 @@ from prefray.model.load import DTYPES, Precision
 from prefray.model.locate import Located
 from prefray.online.engines.base import Engine, Request, Sample, Sampling, Weights
 
-SETTINGS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+SETTINGS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Weights are handed over by reference.
+}
 CPU_SETTINGS = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # The other roles have threads on these cores too.
     "TORCHDYNAMO_DISABLE": "1",
+    "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty list for GPUs that are yet to come.
 }
 CPU_CACHE_BYTES = 1 << 30
 OWN_GPU, SHARED_GPU = 0.85, 0.3
@@ -46,9 +50,8 @@ class VllmEngine(Engine):
                 "on a CPU, vLLM gives wrong results once a mixture of experts has been updated;"
                 " set engine: transformers"
             )
-        for name, value in (SETTINGS if on_gpu else SETTINGS | CPU_SETTINGS).items():
-            os.environ.setdefault(name, value)
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights are handed over by reference.
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+        os.environ.update(SETTINGS if on_gpu else SETTINGS | CPU_SETTINGS)
         hardware: dict[str, Any] = {
             "gpu_memory_utilization": config.gpu_memory or (SHARED_GPU if shares_gpu else OWN_GPU),
             "enable_sleep_mode": shares_gpu,

@@ -12,7 +12,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-import torch
 
 from prefray.config.online import JudgeConfig
 from prefray.online.engines.vllm import CPU_SETTINGS
@@ -20,8 +19,8 @@ from prefray.online.judges.brief import brief
 from prefray.online.judges.llm import INSTRUCTIONS, quoted
 from prefray.online.verdict import Case
 from prefray.roles.judge import Judge
-from tests.helpers import make_model, make_tokenizer, save_model, system, user
-from tests.online.helpers import VLLM_SHAPE, make_prompt, needs_vllm
+from tests.helpers import make_model, make_tokenizer, system, user
+from tests.online.helpers import make_prompt, needs_vllm
 
 KEY = "sk-not-for-logs"
 
@@ -149,23 +148,25 @@ def test_settings_that_the_endpoint_refuses_are_dropped(endpoint):
 @pytest.mark.slow
 @needs_vllm
 def test_a_real_server_gives_the_models_own_odds(tmp_path, monkeypatch):
-    save_model(tmp_path, **VLLM_SHAPE)
-    tokenizer, model = make_tokenizer(), make_model(**VLLM_SHAPE)
+    tokenizer, model = make_tokenizer(), make_model(hidden_size=128).requires_grad_(False)
     letters = tokenizer.convert_tokens_to_ids(["A", "B"])
+    # One feature that is always on makes a random model answer with one of the two letters.
+    model.model.embed_tokens.weight[:, 0], model.lm_head.weight[letters, 0] = 30, 2
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = f"""{sys.executable} -m vllm.entrypoints.cli.main serve {tmp_path}
         --served-model-name tiny --host 127.0.0.1 --port {port} --api-key {KEY} --dtype float32
         --enforce-eager --max-model-len 512 --kv-cache-memory-bytes {64 << 20}
-        --gpu-memory-utilization 0.05 --distributed-executor-backend uni
-        --logprobs-mode processed_logprobs"""
+        --gpu-memory-utilization 0.05"""
     monkeypatch.setenv("JUDGE_KEY", KEY)
     config = JudgeConfig(
         type="llm",
         name="tiny",
         url=f"http://127.0.0.1:{port}/v1",
         api_key_env="JUDGE_KEY",
-        options={"max_tokens": 1, "allowed_token_ids": letters},  # A random model needs the help.
+        options={"max_tokens": 1},
     )
     prompt, replies = make_prompt("red"), ["cat</s>", "a dog"]
     with subprocess.Popen(command.split(), env=os.environ | CPU_SETTINGS) as server:
@@ -179,7 +180,6 @@ def test_a_real_server_gives_the_models_own_odds(tmp_path, monkeypatch):
         finally:
             server.terminate()
 
-    @torch.no_grad()
     def odds(first, second):
         instructions = system(INSTRUCTIONS.format(criteria=config.criteria))
         ids = tokenizer.apply_chat_template(
