@@ -1,8 +1,7 @@
 """Move weights from the trainer to generators, in buckets, over process groups of their own."""
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -10,18 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from prefray.cluster.actor import BROKEN_LINK
 from prefray.cluster.routes import Carrier
-from prefray.errors import Lost
+from prefray.model.export import Weights
 from prefray.model.load import local_device
 
-Weights = dict[str, Tensor]
 Layout = list[tuple[str, str, tuple[int, ...], int, int]]
 """Each tensor's name, type and shape, and the bytes at which it starts and ends in its bucket."""
 
 BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 512 << 20}
 """Only a single layer or embedding makes a larger one."""
 ALIGNMENT = 256
-TIMEOUT = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=3)
 
 
 class Link:
@@ -30,18 +29,15 @@ class Link:
     Whatever carries the buckets, gloo carries their descriptions, and so notices a dead peer.
     """
 
-    def __init__(
-        self, store: dist.Store, carrier: Carrier, member: int, members: int, address: str
-    ) -> None:
-        self.store, self.carrier = store, carrier
-        self.device = torch.device("cpu") if carrier == "gloo" else local_device()
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
-        options._timeout = TIMEOUT
-        with peers_needed():
-            self.control = self.bulk = dist.ProcessGroupGloo(store, member, members, options)  # type: ignore[call-overload]
-            if carrier == "nccl":
-                self.bulk = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), member, members)  # type: ignore[call-overload]
+    def __init__(self, store: dist.Store, carrier: Carrier, member: int, members: int) -> None:
+        self.carrier, self.device = (
+            carrier,
+            torch.device("cpu") if carrier == "gloo" else local_device(),
+        )
+        self.control: Any = dist.ProcessGroupGloo(store, member, members, TIMEOUT)
+        self.bulk: Any = self.control
+        if carrier == "nccl":
+            self.bulk = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), member, members)
 
     def send(self, layout: Layout, bucket: Tensor) -> None:
         bucket = bucket.to(self.device)
@@ -55,25 +51,19 @@ class Link:
 
     def receive(self) -> Iterator[Weights]:
         """The buckets of one update. Each is valid until the next is asked for."""
-        while True:
-            with peers_needed():
-                if not (message := self.announce()):
-                    return
-                layout, handle = message
-                bucket = torch.empty(
-                    0 if handle else layout[-1][-1], dtype=torch.uint8, device=self.device
-                )
-                if handle:  # Its first field is the sender's number for this GPU.
-                    bucket.set_(
-                        torch.UntypedStorage._new_shared_cuda(bucket.get_device(), *handle[1:])
-                    )
-                else:
-                    self.bulk.broadcast(bucket, 0).wait()
+        while message := self.announce():
+            layout, handle = message
+            bucket = torch.empty(
+                0 if handle else layout[-1][-1], dtype=torch.uint8, device=self.device
+            )
+            if handle:  # Its first field is the sender's number for this GPU.
+                bucket.set_(torch.UntypedStorage._new_shared_cuda(bucket.get_device(), *handle[1:]))
+            else:
+                self.bulk.broadcast(bucket, 0).wait()
             yield views(layout, bucket)
             if handle:
                 torch.cuda.synchronize()
-                with peers_needed():
-                    self.control.barrier().wait()
+                self.control.barrier().wait()
 
     def announce(self, message: Any = None) -> Any:
         """Everyone gets what member 0 gives. It is read as a literal, so it can run no code."""
@@ -87,16 +77,25 @@ class Link:
 
 @torch.no_grad()
 def send(links: Sequence[Link], groups: Iterable[Weights], dtype: torch.dtype) -> None:
-    """A rank with no links calls this too, since the others need its shards."""
+    """Every rank calls this and goes on to the end, as the others need its shards.
+
+    So a broken link is only dropped here. Its receivers fail, which is how the driver learns of it.
+    """
+    working = list(links)
+
+    def on_each(action: Callable[..., Any], *args: Any) -> None:
+        for link in list(working):
+            try:
+                action(link, *args)
+            except RuntimeError as error:
+                if not BROKEN_LINK.search(str(error)):
+                    raise
+                working.remove(link)
+
     for weights in bucketed(groups, BUCKET_BYTES[local_device().type]):
-        if links:
-            layout, bucket = packed(weights, dtype)
-            with peers_needed():
-                for link in links:
-                    link.send(layout, bucket)
-    with peers_needed():
-        for link in links:
-            link.announce(None)
+        if working:
+            on_each(Link.send, *packed(weights, dtype))
+    on_each(Link.announce)
 
 
 def bucketed(groups: Iterable[Weights], limit: int) -> Iterator[Weights]:
@@ -131,13 +130,3 @@ def views(layout: Layout, bucket: Tensor) -> Weights:
         name: bucket[start:end].view(getattr(torch, kind)).view(shape)
         for name, kind, shape, start, end in layout
     }
-
-
-@contextmanager
-def peers_needed() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise Lost(f"the transfer of weights broke off: {error!s:.200}") from error

@@ -22,6 +22,8 @@ class Verdict:
     """From a pointwise judge, a score for each reply. From a pairwise one, at [i, j], the chance
     that i is the better when it is shown first. NaN where the judge failed."""
     asked: int
+    error: str | None = None
+    """One of the failures, if there are any."""
 
     @property
     def pairwise(self) -> bool:
@@ -31,19 +33,20 @@ class Verdict:
     def failed(self) -> int:
         return int(np.isnan(self.answers).sum())
 
-    def chances(self, penalties: Floats | None = None) -> Floats:
+    def chances(self, penalties: Floats | float = 0) -> Floats:
         """At [i, j], the chance that reply i is better than reply j."""
-        penalties = np.zeros(len(self.answers)) if penalties is None else penalties
+        penalties = np.broadcast_to(penalties, len(self.answers))
         if not self.pairwise:
             return (1 + np.sign(gaps(self.answers - penalties))) / 2
         # Averaging the two orders cancels a leaning towards either place.
         return np.clip((1 + self.answers - self.answers.T) / 2 - gaps(penalties), 0, 1)
 
-    def strengths(self, penalties: Floats) -> Floats:
+    def strengths(self, penalties: Floats | float = 0) -> Floats:
         """What ranks the replies: the score, or the mean chance against the others."""
         if not self.pairwise:
             return self.answers - penalties
-        return np.nan_to_num(self.chances(penalties), nan=0.5).mean(1)
+        chances = np.nan_to_num(self.chances(penalties), nan=0.5)
+        return (chances.sum(1) - 0.5) / (len(chances) - 1)
 
     def disputed(self, first: int, second: int) -> bool:
         """Whether the judge named a winner, and changed its mind with the order."""

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,48 +11,35 @@ from prefray.model.load import Precision
 from prefray.online.judges.brief import Brief
 from prefray.online.verdict import Case, Verdict
 
-
-class Judged(NamedTuple):
-    verdicts: list[Verdict]
-    error: str | None
-    """The last failure, if there was one."""
-    seconds: float
+Question = tuple[int, ...]
+"""The place of one reply, or of two in the order in which they are shown."""
 
 
 class Judge:
     def __init__(self, brief: Brief, precision: Precision = "fp32") -> None:
         self.referee = brief(precision)
-        self.error: str | None = None
 
-    def judge(self, cases: Sequence[Case]) -> Judged:
+    def judge(self, cases: Sequence[Case]) -> list[Verdict]:
         """A failure is never raised. It becomes NaN, and the driver decides when to give up."""
-        started, self.error = time.perf_counter(), None
-        verdicts = self.verdicts(cases)
-        return Judged(verdicts, self.error, time.perf_counter() - started)
-
-    def verdicts(self, cases: Sequence[Case]) -> list[Verdict]:
-        questions = [self.questions(case) for case in cases]
         asked = [
             (case.prompt, *(case.replies[index] for index in question))
-            for case, own in zip(cases, questions, strict=True)
-            for question in own
+            for case in cases
+            for question in self.questions(case)
         ]
         try:
-            answers = iter(self.answers(asked))
+            answers = list(self.referee(*map(list, zip(*asked, strict=True)))) if asked else []
+            if len(answers) != len(asked):
+                raise ValueError(f"it returned {len(answers)} values for {len(asked)} prompts")
         except Exception as error:
-            self.error = f"{type(error).__name__}: {error}"
             if len(cases) > 1:  # One reply that the judge cannot take must not cost the others.
-                return [self.verdicts([case])[0] for case in cases]
-            answers = itertools.repeat(math.nan)
-        verdicts = []
-        for case, own in zip(cases, questions, strict=True):
-            table = np.full([len(case.replies)] * (1 + self.referee.pairwise), 0.5)
-            for question in own:
-                table[question] = next(answers)
-            verdicts.append(Verdict(table, len(own)))
-        return verdicts
+                return [self.judge([case])[0] for case in cases]
+            answers = [error] * len(asked)
+        remaining = iter(answers)
+        return [
+            self.verdict(c, dict(zip(self.questions(c), remaining, strict=False))) for c in cases
+        ]
 
-    def questions(self, case: Case) -> list[tuple[int, ...]]:
+    def questions(self, case: Case) -> list[Question]:
         """Each reply; or every two that differ, in both orders."""
         replies = case.replies
         if not self.referee.pairwise:
@@ -61,21 +47,21 @@ class Judge:
         ordered = itertools.permutations(range(len(replies)), 2)
         return [(a, b) for a, b in ordered if replies[a] != replies[b]]
 
-    def answers(self, asked: list[tuple[Any, ...]]) -> list[float]:
-        if not asked:
-            return []
-        given = list(self.referee(*map(list, zip(*asked, strict=True))))
-        if len(given) != len(asked):
-            raise ValueError(f"it returned {len(given)} values for {len(asked)} prompts")
-        return list(map(self.number, given))
+    def verdict(self, case: Case, answers: dict[Question, Any]) -> Verdict:
+        table, failure = np.full([len(case.replies)] * (1 + self.referee.pairwise), 0.5), None
+        for question, answer in answers.items():
+            try:
+                table[question] = self.number(answer)
+            except Exception as error:
+                table[question], failure = math.nan, f"{type(error).__name__}: {error}"
+        return Verdict(table, len(answers), failure)
 
     def number(self, answer: Any) -> float:
         if isinstance(answer, Exception):
-            self.error = str(answer)
-            return math.nan
+            raise answer
         value = math.nan if answer is None else float(answer)
-        if 0 <= value <= 1 if self.referee.pairwise else math.isfinite(value):
-            return value
-        wanted = "a chance from 0 to 1" if self.referee.pairwise else "a finite number"
-        self.error = f"it returned {answer}, not {wanted}"
-        return math.nan
+        if self.referee.pairwise and not 0 <= value <= 1:
+            raise ValueError(f"it returned {answer}, not a chance from 0 to 1")
+        if not math.isfinite(value):
+            raise ValueError(f"it returned {answer}, not a finite number")
+        return value

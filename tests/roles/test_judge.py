@@ -30,8 +30,8 @@ class Scaled:
 
 
 def judged(function=None, **settings):
-    result = Judge(brief(JudgeConfig(**settings), function)).judge(CASES)
-    return [np.nan_to_num(v.answers, nan=-1).tolist() for v in result.verdicts], result.error
+    verdicts = Judge(brief(JudgeConfig(**settings), function)).judge(CASES)
+    return [np.nan_to_num(v.answers, nan=-1).tolist() for v in verdicts], verdicts[-1].error
 
 
 @pytest.mark.parametrize("name", ["score", "Scaled"])

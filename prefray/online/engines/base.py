@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from prefray.data.pairs import Ids, Reply
-
-Weights = dict[str, Tensor]
+from prefray.model.export import Weights
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,8 +12,9 @@ from transformers import PreTrainedModel
 
 from prefray.data.pairs import Ids
 from prefray.errors import PrefrayError
+from prefray.model.export import Weights
 from prefray.model.probe import InFp32, agree
-from prefray.online.engines.base import Engine, Request, Sample, Sampling, Weights
+from prefray.online.engines.base import Engine, Request, Sample, Sampling
 from prefray.online.engines.decode import Cached, Decoding, Uncached
 from prefray.online.engines.draw import draw
 from prefray.online.engines.tune import tune

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
-from transformers import AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
 from prefray.config.online import GenerationConfig
 from prefray.errors import PrefrayError, explained
-from prefray.model.load import DTYPES, Precision
+from prefray.model.export import Weights
+from prefray.model.load import DTYPES, Precision, skeleton
 from prefray.model.locate import Located
-from prefray.online.engines.base import Engine, Request, Sample, Sampling, Weights
+from prefray.online.engines.base import Engine, Request, Sample, Sampling
 
 SETTINGS = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -44,7 +44,7 @@ class VllmEngine(Engine):
         if self.parts > 1 and not on_gpu:
             raise PrefrayError("tensor_parallel needs GPUs, and the generator has none")
         with torch.device("meta"):
-            self.skeleton = AutoModelForCausalLM.from_config(model.config())
+            self.skeleton = skeleton(model, precision)
         if not on_gpu and any(".experts." in name for name in self.skeleton.state_dict()):
             raise PrefrayError(  # It lays out the experts' weights only when it first loads them.
                 "on a CPU, vLLM gives wrong results once a mixture of experts has been updated;"

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pydantic import SecretStr
 
 from prefray.config.online import JudgeConfig
-from prefray.errors import PrefrayError
+from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import Precision
 from prefray.model.locate import locate
 from prefray.online.judges.base import Referee
@@ -34,7 +34,7 @@ def brief(config: JudgeConfig, function: JudgeFunction | None = None) -> Brief:
         label_index(model, config.label)
         return partial(ClassifierJudge, model, config.label)
     if not find_spec("openai"):
-        raise PrefrayError("a judge of type llm needs a client: pip install 'prefray[openai]'")
+        raise needs_extra("openai", "a judge of type llm")
     key = SecretStr(os.environ.get(config.api_key_env, "").strip())
     if not key and config.api_key_env != JudgeConfig().api_key_env:
         raise PrefrayError("the environment variable that judge.api_key_env names is not set")

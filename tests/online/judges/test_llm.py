@@ -51,8 +51,8 @@ def endpoint(monkeypatch):
         server.respond, server.requests = respond, []
         url = f"http://127.0.0.1:{server.server_port}/v1"
         judge = Judge(brief(JudgeConfig(type="llm", name="wise", url=url, **settings)))
-        (verdict,), error, _ = judge.judge([Case(make_prompt("red"), list(replies))])
-        return verdict, error, server.requests
+        (verdict,) = judge.judge([Case(make_prompt("red"), list(replies))])
+        return verdict, verdict.error, server.requests
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -174,9 +174,9 @@ def test_a_real_server_gives_the_models_own_odds(tmp_path, monkeypatch):
             while not is_up(port):
                 assert server.poll() is None
                 time.sleep(0.5)
-            (verdict,), error, _ = Judge(brief(config)).judge([Case(prompt, replies)])
+            (verdict,) = Judge(brief(config)).judge([Case(prompt, replies)])
             monkeypatch.setenv("JUDGE_KEY", "wrong")
-            refusal = Judge(brief(config)).judge([Case(prompt, replies)]).error
+            refusal = Judge(brief(config)).judge([Case(prompt, replies)])[0].error
         finally:
             server.terminate()
 
@@ -189,7 +189,7 @@ def test_a_real_server_gives_the_models_own_odds(tmp_path, monkeypatch):
         )["input_ids"]
         return model(ids).logits[0, -1, letters].softmax(0)[0].item()
 
-    assert error is None and "401" in refusal
+    assert verdict.error is None and "401" in refusal
     expected = [[0.5, odds(*replies)], [odds(*replies[::-1]), 0.5]]
     np.testing.assert_allclose(verdict.answers, expected, atol=1e-3)
 

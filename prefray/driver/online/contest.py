@@ -1,0 +1,50 @@
+"""The policy against the starting model, on held-out prompts."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from prefray.data.prompts import Prompt
+from prefray.driver.online.panel import Panel
+from prefray.online.engines.base import Sample
+from prefray.online.records import sample_record
+from prefray.online.winrate import mean, win_rate
+from prefray.report.console import say
+
+START, POLICY = (0, 0), (0, 1)
+"""Occasions for seeds. Training's are its steps, from 1. With one seed the replies would be alike."""
+CHUNK = 64
+"""Prompts for one call, which has to end within `cluster.timeout`."""
+KEPT_SAMPLES = 8
+
+
+class Outcome(NamedTuple):
+    metrics: dict[str, float | None]
+    samples: list[dict[str, Any]]
+
+
+class Contest:
+    def __init__(self, panel: Panel, prompts: Sequence[Prompt]) -> None:
+        """The generators must hold the starting model."""
+        self.panel = panel
+        self.chunks = [prompts[at : at + CHUNK] for at in range(0, len(prompts), CHUNK)]
+        self.rivals = self.replies(START)
+
+    def replies(self, occasion: tuple[int, int]) -> list[list[Sample]]:
+        calls = [self.panel.write(c, 1, *occasion, index) for index, c in enumerate(self.chunks)]
+        return [[sample for (sample,) in call.result()] for call in calls]
+
+    def hold(self) -> Outcome:
+        """With the weights that the generators have now."""
+        own, cases, verdicts = self.replies(POLICY), [], []
+        for prompts, *sides in zip(self.chunks, own, self.rivals, strict=True):
+            asked, call = self.panel.judge(prompts, list(zip(*sides, strict=True)))
+            cases += asked
+            verdicts += call.result()
+        if errors := [verdict.error for verdict in verdicts if verdict.error]:
+            say(f"The judge failed on {len(errors)} held-out prompts: {errors[-1]:.300}")
+        lengths = {
+            name: mean([len(sample.ids) for chunk in side for sample in chunk])
+            for name, side in [("length", own), ("start_length", self.rivals)]
+        }
+        samples = list(map(sample_record, cases[:KEPT_SAMPLES], verdicts))
+        return Outcome(win_rate(verdicts) | lengths, samples)

@@ -1,0 +1,87 @@
+"""Keep the generators' weights in step with the trainer's."""
+
+import time
+from typing import Any
+
+from prefray.cluster.actor import Pending, gather
+from prefray.cluster.rendezvous import Meeting, host_meeting
+from prefray.cluster.routes import Carrier, routes
+from prefray.cluster.team import Site, Team
+from prefray.cluster.weights import Link, send
+from prefray.driver.trainers import Trainers
+from prefray.model.load import DTYPES, Precision
+from prefray.roles.generator import Generator
+from prefray.roles.trainer import Trainer
+
+links: list[Link] = []
+"""In an actor's process, its ends of the routes."""
+
+
+class Relay:
+    def __init__(
+        self, trainers: Trainers, generators: Team[Generator], precision: Precision
+    ) -> None:
+        """The generators have just been started, so they hold the starting model."""
+        self.trainers, self.generators, self.precision = trainers, generators, precision
+        self.version: int | None = 0
+        """The number of updates that the generators' weights have had, or None if they rest."""
+        ranks = trainers.team
+        trainers.wait([actor.run(drop_links) for actor in ranks.actors])
+        self.routes = routes(*(list(map(gpu_of, team.sites)) for team in (ranks, generators)))
+        for route in self.routes:
+            members = [ranks.actors[route.rank], *(generators.actors[i] for i in route.generators)]
+            meeting = trainers.wait([members[0].run(host_meeting)])
+            sender, *receivers = (
+                actor.run(join, meeting, route.carrier, member, len(members))
+                for member, actor in enumerate(members)
+            )
+            self.together([sender], receivers)
+
+    def refresh(self) -> float:
+        """Send the trainer's weights, unless they are there. Returns the seconds that it took."""
+        if self.version == self.trainers.updates:
+            return 0.0
+        gather(self.generators.call(idle))  # Until then, losing one costs the trainer nothing.
+        started = time.perf_counter()
+        self.together(
+            self.trainers.team.call(send_weights, self.precision),
+            self.generators.call(receive_weights, self.trainers.updates),
+        )
+        self.version = self.trainers.updates
+        return time.perf_counter() - started
+
+    def rest(self) -> None:
+        gather(self.generators.call(Generator.rest))
+        self.version = None
+
+    def together(self, sending: list[Pending[Any]], receiving: list[Pending[Any]]) -> None:
+        try:
+            gather(sending + receiving)
+        except Exception:
+            self.generators.release()  # That frees any rank that is waiting for them,
+            self.trainers.wait(sending)  # and this finds out whether the trainer is still sound.
+            raise
+
+
+def gpu_of(site: Site) -> str | None:
+    return f"{site.node} {site.gpus[0]}" if site.gpus else None
+
+
+def drop_links() -> None:
+    links.clear()
+
+
+def join(meeting: Meeting, carrier: Carrier, member: int, members: int) -> None:
+    links.append(Link(meeting.store(), carrier, member, members))
+
+
+def idle(_: Generator) -> None:
+    """Answers once the calls before it are done."""
+
+
+def send_weights(trainer: Trainer, precision: Precision) -> None:
+    send(links, trainer.named_weights(), DTYPES[precision])
+
+
+def receive_weights(generator: Generator, version: int) -> None:
+    generator.update(links[0].receive(), version)

@@ -1,0 +1,226 @@
+"""Batches that the policy writes, and the win rate of any run that has generators."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from prefray.cluster.actor import gather
+from prefray.cluster.team import set_threads
+from prefray.data.pairs import Logps, Pair
+from prefray.data.pairset import Indices
+from prefray.data.prompts import Prompt, prompt_at
+from prefray.driver.online.contest import Contest
+from prefray.driver.online.panel import Panel
+from prefray.driver.online.relay import Relay
+from prefray.driver.online.share import Shared
+from prefray.driver.references import Batch
+from prefray.driver.session import Session
+from prefray.driver.source import Source
+from prefray.errors import PrefrayError
+from prefray.online.engines.base import Sample
+from prefray.online.records import sample_record
+from prefray.online.rollout import COUNTS, Group, Rollout, covering
+from prefray.report.console import say
+from prefray.roles.reference import Reference
+from prefray.roles.trainer import Update
+
+BARREN_STEPS = 5
+"""Batches in a row with no pair, after which the user is told."""
+
+
+class Contested(Source):
+    """Offline pairs, with the win rate added to each evaluation."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session)
+        job, self.teams, precision = session.job, session.crew.teams, session.state.precision
+        assert job.generation and precision
+        generators, trainers = self.teams["generator"], session.crew.trainers
+        self.shares_gpu = bool(generators.request.gpus) and generators.shares_device_with(
+            trainers.team
+        )
+        self.make_room()
+        self.panel = Panel(generators, self.teams["judge"], job.generation, job.policy, precision)
+        self.contest = Contest(self.panel, job.generation.held_out)
+        self.relay = Relay(trainers, generators, precision)
+        self.give_way()
+
+    def make_room(self) -> None:
+        """torch keeps the memory that it has used, and a generator on that GPU needs it now."""
+        if self.shares_gpu:
+            gather([a.run(torch.cuda.empty_cache) for t in self.teams.values() for a in t.actors])
+
+    def give_way(self) -> None:
+        if self.shares_gpu:
+            self.relay.rest()
+
+    def evaluate(self) -> dict[str, Any]:
+        if not self.contest.chunks:
+            return {}
+        self.make_room()
+        self.relay.refresh()
+        metrics, samples = self.contest.hold()
+        self.give_way()
+        self.keep("eval", self.session.state.step, samples)
+        return metrics
+
+    def keep(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
+        lines = [{"step": step, "kind": kind, **sample} for sample in samples]
+        self.session.output.append("samples.jsonl", lines)
+
+
+@dataclass(frozen=True)
+class Flight:
+    """A batch on its way to the trainer."""
+
+    version: int
+    offline: list[Pair]
+    transfer_seconds: float
+    landing: Future[tuple[Rollout, Logps, dict[str, float]]]
+    """The rollout, the reference's scores of the offline pairs, and each role's seconds."""
+
+
+class OnlineSource(Contested):
+    """Keeps `staleness` batches in flight besides the one that is being trained on.
+
+    A batch is launched when an earlier one has been trained on, with the weights of that moment.
+    So which weights write which batch does not depend on who is fastest.
+    """
+
+    def __init__(self, session: Session) -> None:
+        config, teams = session.job.config.online, session.crew.teams
+        assert config
+        self.config, self.warned = config, False
+        # Before the engine starts, since vLLM holds on to the number of threads that it finds.
+        self.on_same_cores = share_cores(teams, overlap=config.max_staleness > 0)
+        super().__init__(session)
+        self.staleness = 0 if self.shares_gpu else config.max_staleness
+        if self.staleness < config.max_staleness:
+            say("The generator and the trainer share a GPU and take turns, so no pair is stale")
+        self.courier = ThreadPoolExecutor(1, "courier")
+        """Takes replies on to the judge and the reference while this thread waits for the trainer."""
+
+    def batches(self) -> Iterator[Batch]:
+        job, done = self.session.job, self.session.state.step
+        assert job.generation
+        offline = (
+            job.generation.offline.after(done) if job.generation.offline else itertools.repeat([])
+        )
+        upcoming = zip(itertools.count(done + 1), itertools.islice(job.order, done, None), offline)
+        flights: deque[Flight] = deque()
+        while True:
+            for step in itertools.islice(upcoming, 1 + self.staleness - len(flights)):
+                flights.append(self.launch(*step))
+            self.flight = flights.popleft()
+            rollout, scores, _ = self.flight.landing.result()
+            self.check_judge(rollout)
+            self.give_way()
+            pairs = rollout.pairs + self.flight.offline
+            self.handed_over = time.perf_counter()
+            yield Batch(np.full(len(pairs), -1), pairs, np.concatenate([rollout.reference, scores]))
+
+    def launch(self, step: int, indices: Indices, offline: list[Pair]) -> Flight:
+        prompts = [prompt_at(self.session.job.train, index) for index in indices]
+        self.make_room()
+        seconds = self.relay.refresh()
+        writing = self.panel.write(prompts, self.config.samples, step)
+        landing = self.courier.submit(self.complete, prompts, writing, offline)
+        return Flight(self.session.state.updates, offline, seconds, landing)
+
+    def complete(
+        self, prompts: list[Prompt], writing: Shared[list[Sample]], offline: list[Pair]
+    ) -> tuple[Rollout, Logps, dict[str, float]]:
+        replies = writing.result()
+        cases, judging = self.panel.judge(prompts, replies)
+        if self.on_same_cores and self.config.judge.type == "classifier":
+            judging.result()
+        busy = {"generator": writing.seconds}
+        scores: Sequence[Logps | None] = [None] * len(prompts)
+        of_offline = np.zeros((len(offline), 2), np.float32)
+        if references := self.teams.get("reference"):
+            lists = [*map(covering, prompts, replies), *([pair] for pair in offline)]
+            scoring = Shared(references, score_each, lists)
+            scores = scoring.result()
+            of_offline = np.array(scores[len(prompts) :], np.float32).reshape(-1, 2)
+            busy["reference"] = scoring.seconds
+        groups = list(map(Group, cases, replies, judging.result(), scores))
+        return Rollout(groups, self.config), of_offline, busy | {"judge": judging.seconds}
+
+    def check_judge(self, rollout: Rollout) -> None:
+        job, failures = self.session.job, self.session.state.source.get("failures", 0) + 1
+        if rollout.all_failed and failures >= min(self.config.judge.max_failures, job.steps):
+            raise PrefrayError(
+                f"the judge has failed on every reply of {failures} batches in a row"
+                f" (online.judge.max_failures): {rollout.error}"
+            )
+        if rollout.error and not self.warned:
+            say(f"The judge failed on a reply; online/failed counts these: {rollout.error:.300}")
+            self.warned = True
+
+    def trained(self, batch: Batch, update: Update | None) -> dict[str, Any]:
+        state, flight = self.session.state, self.flight
+        rollout, _, busy = flight.landing.result()
+        busy |= {
+            "trainer": time.perf_counter() - self.handed_over,
+            "transfer": flight.transfer_seconds,
+        }
+        metrics = rollout.metrics(update.logps if update else None)
+        metrics["staleness"] = state.updates - flight.version
+        self.tally(rollout, metrics)
+        first = rollout.groups[0]
+        self.keep("train", state.step + 1, [sample_record(first.case, first.verdict)])
+        if self.config.save_pairs:
+            lines = [record | {"step": state.step + 1} for record in rollout.records()]
+            self.session.output.append("pairs.jsonl", lines)
+        return {f"online/{name}": value for name, value in metrics.items()} | {
+            f"busy/{role}": seconds for role, seconds in busy.items()
+        }
+
+    def tally(self, rollout: Rollout, metrics: dict[str, Any]) -> None:
+        kept = self.session.state.source
+        for name in ("prompts", *COUNTS):
+            kept[name] = kept.get(name, 0) + metrics[name]
+        kept["failures"] = kept.get("failures", 0) + 1 if rollout.all_failed else 0
+        kept["barren"] = 0 if rollout.choices else kept.get("barren", 0) + 1
+        if kept["barren"] == min(BARREN_STEPS, self.session.job.steps):
+            counts = ", ".join(f"{name}: {metrics[name]}" for name in COUNTS)
+            say(f"{kept['barren']} batches in a row gave no pair to learn from ({counts})")
+
+    def summary(self) -> dict[str, Any]:
+        totals = {name: self.session.state.source[name] for name in ("prompts", *COUNTS)}
+        return {"online": {"engine": self.panel.engine, "staleness": self.staleness, **totals}}
+
+    def close(self) -> None:
+        """The courier must end before Ray does, and does once there is nobody to wait for."""
+        for role, team in self.teams.items():
+            if role != "trainer":
+                team.release()
+        self.courier.shutdown(cancel_futures=True)
+
+
+def score_each(reference: Reference, lists: list[list[Pair]]) -> list[Logps]:
+    """For each list of pairs, the scores of their replies in order."""
+    scores = reference.score(list(itertools.chain.from_iterable(lists))).ravel()
+    return np.split(scores, 2 * np.cumsum([len(pairs) for pairs in lists[:-1]], dtype=int))
+
+
+def share_cores(teams: dict[str, Any], overlap: bool) -> bool:
+    """Roles that compute at once on the same cores get half each, as threads that wait spin."""
+    trainer = teams["trainer"]
+    crowd = [t for t in teams.values() if not t.request.gpus and t.shares_device_with(trainer)]
+    if overlap and teams["generator"] in crowd:
+        for team in crowd:
+            for actor, site in zip(team.actors, team.sites, strict=True):
+                if not team.request.want.settings.cpus:
+                    half = (site.cores + (team is trainer)) // 2
+                    actor.run(
+                        set_threads, max(1, half // sum(s.node == site.node for s in team.sites))
+                    )
+    return "reference" in teams and teams["judge"].shares_device_with(teams["reference"])

@@ -1,0 +1,66 @@
+"""Writes replies with a copy of the policy."""
+
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+
+import torch
+
+from prefray.config.online import GenerationConfig
+from prefray.errors import needs_extra
+from prefray.model import lora
+from prefray.model.export import Weights
+from prefray.model.load import Precision, load, local_device
+from prefray.model.locate import Located
+from prefray.online.engines.base import Engine, Request, Sample, Sampling
+from prefray.online.engines.local import TransformersEngine
+from prefray.online.engines.vllm import VllmEngine
+
+
+class Generator:
+    def __init__(
+        self,
+        model: Located,
+        precision: Precision,
+        max_length: int,
+        config: GenerationConfig,
+        shares_gpu: bool = False,
+    ) -> None:
+        self.precision, self.engine_name = precision, choose_engine(config)
+        self.engine: Engine
+        if self.engine_name == "vllm":
+            self.engine = VllmEngine(model, precision, max_length, config, shares_gpu)
+        else:
+            self.engine = TransformersEngine(load(model, precision).to(local_device()))
+        if model.adapter:
+            self.read(model)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
+        return self.engine.generate(requests, sampling)
+
+    def update(self, buckets: Iterable[Weights], version: int) -> None:
+        """Take the whole policy, as `Trainer.named_weights` gives it."""
+        self.engine.update(buckets, version)
+
+    @torch.no_grad()
+    def read(self, source: Located) -> None:
+        """Take the weights of a saved model or adapter, of the same shape."""
+        model = load(source, self.precision)
+        lora.adapt(model, source)
+        weights = model.state_dict()
+        if source.adapter:
+            lora.refuse_unmergeable(model)
+            weights = lora.merged(model, weights)
+        self.update([weights], 0)
+
+    def rest(self) -> None:
+        """Leave the GPU to the trainer. It needs an update before it can generate again."""
+        self.engine.rest()
+
+
+def choose_engine(config: GenerationConfig) -> str:
+    if config.engine == "vllm" or config.tensor_parallel > 1 or config.gpu_memory:
+        if not find_spec("vllm"):
+            raise needs_extra("vllm", "the vllm engine")
+        return "vllm"
+    suits_vllm = config.engine == "auto" and torch.cuda.is_available() and find_spec("vllm")
+    return "vllm" if suits_vllm else "transformers"
