@@ -25,7 +25,11 @@ class Clock(TrainerCallback):
 
 def train_online_with_trl(options, prompts, *, bf16, attention, **settings):
     """The time at the end of each update, and the mean tokens in a reply."""
-    half = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() or torch.cuda.is_available() else None
+    half = (
+        torch.bfloat16
+        if torch.cpu._is_avx512_bf16_supported() or torch.cuda.is_available()
+        else None
+    )
     tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
     classifier = AutoModelForSequenceClassification.from_pretrained(options.judge, dtype=half)
     reader = AutoTokenizer.from_pretrained(options.judge)

@@ -27,9 +27,7 @@ class Judge:
             for question in self.questions(case)
         ]
         try:
-            answers = list(self.referee(*map(list, zip(*asked, strict=True)))) if asked else []
-            if len(answers) != len(asked):
-                raise ValueError(f"it returned {len(answers)} values for {len(asked)} prompts")
+            answers = self.answers(asked) if asked else []
         except Exception as error:
             if len(cases) > 1:  # One reply that the judge cannot take must not cost the others.
                 return [self.judge([case])[0] for case in cases]
@@ -46,6 +44,12 @@ class Judge:
             return [(index,) for index in range(len(replies))]
         ordered = itertools.permutations(range(len(replies)), 2)
         return [(a, b) for a, b in ordered if replies[a] != replies[b]]
+
+    def answers(self, asked: list[tuple[Any, ...]]) -> list[Any]:
+        answers = list(self.referee(*map(list, zip(*asked, strict=True))))
+        if len(answers) != len(asked):
+            raise ValueError(f"it returned {len(answers)} values for {len(asked)} prompts")
+        return answers
 
     def verdict(self, case: Case, answers: dict[Question, Any]) -> Verdict:
         table, failure = np.full([len(case.replies)] * (1 + self.referee.pairwise), 0.5), None

@@ -14,7 +14,7 @@ START, POLICY = (0, 0), (0, 1)
 """Occasions for seeds. Training's are its steps, from 1. With one seed the replies would be alike."""
 CHUNK = 64
 """Prompts for one call, which has to end within `cluster.timeout`."""
-KEPT_SAMPLES = 8
+KEPT_SAMPLES = 64
 
 
 class Outcome(NamedTuple):
