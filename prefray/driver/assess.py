@@ -1,0 +1,148 @@
+"""`prefray eval`: a saved model's measures on held-out pairs, and its win rate."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from prefray.cluster.actor import gather
+from prefray.cluster.connect import connected
+from prefray.cluster.team import Team
+from prefray.config import Config, ConfigLike, load_config
+from prefray.config.online import OnlineConfig
+from prefray.data.order import in_order
+from prefray.data.pairs import Logps
+from prefray.data.pairset import PairSet
+from prefray.driver.evaluate import BATCH_PAIRS, pair_metrics
+from prefray.driver.job import Job, prepare_job
+from prefray.driver.online.contest import Contest
+from prefray.driver.online.panel import Panel
+from prefray.driver.online.share import Shared
+from prefray.driver.staff import Staff
+from prefray.errors import PrefrayError
+from prefray.model.load import Precision
+from prefray.model.locate import Located, locate
+from prefray.model.objective import Guidance, Objective, Targets
+from prefray.online.judges.function import JudgeFunction
+from prefray.report.console import say, status
+from prefray.roles.generator import Generator
+from prefray.roles.reference import Reference
+from prefray.storage import fetched, folder_at
+
+TRAINING_ONLY = {"pairs", "offline_share", "offline_data"}
+
+
+def evaluate(
+    config: ConfigLike,
+    *,
+    model: str | None = None,
+    eval_data: Any = None,
+    judge: JudgeFunction | None = None,
+) -> dict[str, Any]:
+    """Measure a saved model against the starting one, `model.name`. Nothing is written.
+
+    Args:
+        config: As for `train`. With `online` or `eval.win_rate`, the result has the win rate.
+        model: A folder or a hub id, of a model or an adapter. By default, the run's own.
+        eval_data: A `datasets.Dataset` or a list of rows, in place of `data.eval`.
+        judge: A function or a class, in place of the config's judge.
+    """
+    settings = load_config(config)
+    if judge is not None and not settings.generation:
+        settings = load_config(settings, ["eval.win_rate={}"])
+    with saved_model(settings, model) as saved:
+        with status("Preparing the data"):
+            job = held_out_job(settings, eval_data, judge)
+        if saved.tokenizer().get_vocab() != job.tokenizer.get_vocab():
+            raise PrefrayError(f"{saved.name} has another vocabulary than {job.policy.name}")
+        say("Starting Ray and loading the models")
+        with connected():
+            staff = Staff(job.config)
+            measures = on_pairs(job, job.eval, saved, staff) if job.eval else {}
+            return measures | (against_start(job, saved, staff) if job.generation else {})
+
+
+@contextmanager
+def saved_model(config: Config, name: str | None) -> Iterator[Located]:
+    trusted = config.model.trust_remote_code
+    if name and "://" not in name:
+        yield locate(name, trusted=trusted)
+        return
+    folder = folder_at(name) if name else folder_at(config.output) / "model"
+    if not folder.exists():
+        raise PrefrayError(f"there is no model at {folder}; train one, or name it with --model")
+    with fetched(folder, "*") as local:
+        yield locate(str(local), trusted=trusted)
+
+
+def held_out_job(config: Config, eval_data: Any, judge: JudgeFunction | None) -> Job:
+    """A job with nothing of training but the data that the held-out part may be split from."""
+    data, generation = config.data, config.generation
+    if not (data.eval or data.eval_share or eval_data is not None):
+        raise PrefrayError("there is nothing to evaluate on; set data.eval")
+    if isinstance(eval_data, Iterator):
+        eval_data = list(eval_data)
+    if data.eval or eval_data is not None:
+        data = data.model_copy(update={"train": data.eval, "eval_share": None})
+    # An online job reads prompts alone as well as pairs.
+    online = generation and OnlineConfig(**generation.model_dump(exclude=TRAINING_ONLY))
+    changes = {
+        "data": data,
+        "online": online,
+        "eval": config.eval.model_copy(update={"win_rate": None}),
+        "trainer": config.trainer.model_copy(update={"workers": 1}),
+    }
+    return prepare_job(config.model_copy(update=changes), eval_data, eval_data, judge)
+
+
+def on_pairs(job: Job, pairs: PairSet, saved: Located, staff: Staff) -> dict[str, Any]:
+    """Neither model needs an optimizer, so both take the reference's role, one after the other."""
+    with staff.hire("reference" if job.reference else "trainer") as team:
+
+        def scores(model: Located) -> Logps:
+            team.refuse_unseen(model.folders, "the model")
+            gpus = int(team.request.gpus)
+            gather(team.create(Reference, model, precision(job, team), job.longest_row, gpus))
+            batches = in_order(pairs, BATCH_PAIRS * len(team.actors))
+            return np.concatenate(
+                [Shared(team, score_rows, pairs.take(b)).result() for b in batches]
+            )
+
+        logps = scores(saved)
+        reference = scores(job.reference) if job.reference else np.zeros_like(logps)
+    targets = Targets.of(pairs, reference, Guidance(epsilon(job.config)))
+    return pair_metrics(Objective(job.config.loss), torch.from_numpy(logps), targets)
+
+
+def score_rows(reference: Reference, pairs: list[Any]) -> list[Logps]:
+    return list(reference.score(pairs))
+
+
+def against_start(job: Job, saved: Located, staff: Staff) -> dict[str, Any]:
+    assert job.generation
+    with staff.hire("generator") as generators, staff.hire("judge") as judges:
+        generators.refuse_unseen(saved.folders, "the model")
+        panel = Panel(generators, judges, job.generation, job.policy, precision(job, generators))
+        contest = Contest(panel, job.generation.held_out)
+        gather(generators.call(Generator.read, saved))
+        outcome = contest.hold()
+    if outcome.metrics["win_rate"] is None:
+        raise PrefrayError("the judge failed on every prompt, so there is no win rate")
+    return outcome.metrics | {"samples": outcome.samples}
+
+
+def precision(job: Job, team: Team[Any]) -> Precision:
+    asked = job.config.model.precision
+    return team.sites[0].precision if asked == "auto" else asked
+
+
+def epsilon(config: Config) -> float:
+    """For `auto`, what the run found."""
+    if config.loss.epsilon != "auto":
+        return config.loss.epsilon or 0.0
+    summary = folder_at(config.output) / "summary.json"
+    noise = json.loads(summary.read_bytes())["noise"] if summary.exists() else {}
+    return noise["epsilon"] if noise.get("determined") else 0.0
