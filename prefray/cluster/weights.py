@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from prefray.cluster.actor import BROKEN_LINK
 from prefray.cluster.routes import Carrier
@@ -29,7 +30,7 @@ class Link:
     Whatever carries the buckets, gloo carries their descriptions, and so notices a dead peer.
     """
 
-    def __init__(self, store: dist.Store, carrier: Carrier, member: int, members: int) -> None:
+    def __init__(self, store: Store, carrier: Carrier, member: int, members: int) -> None:
         self.carrier, self.device = (
             carrier,
             torch.device("cpu") if carrier == "gloo" else local_device(),
@@ -37,7 +38,8 @@ class Link:
         self.control: Any = dist.ProcessGroupGloo(store, member, members, TIMEOUT)
         self.bulk: Any = self.control
         if carrier == "nccl":
-            self.bulk = dist.ProcessGroupNCCL(dist.PrefixStore("nccl", store), member, members)
+            options = dist.ProcessGroupNCCL.Options()
+            self.bulk = dist.ProcessGroupNCCL(PrefixStore("nccl", store), member, members, options)
 
     def send(self, layout: Layout, bucket: Tensor) -> None:
         bucket = bucket.to(self.device)

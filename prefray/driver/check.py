@@ -14,12 +14,19 @@ from prefray.model import lora
 from prefray.model.load import DTYPES, Precision, fastest_precision, local_device, skeleton
 from prefray.model.locate import Located
 from prefray.model.memory import LARGEST_PACK, estimate_token_bytes
+from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say
 
 
-def check(config: ConfigLike, *, train_data: Any = None, eval_data: Any = None) -> dict[str, Any]:
+def check(
+    config: ConfigLike,
+    *,
+    train_data: Any = None,
+    eval_data: Any = None,
+    judge: JudgeFunction | None = None,
+) -> dict[str, Any]:
     """Return what `prefray check --json` prints. The arguments are those of `train`."""
-    job = prepare_job(load_config(config), train_data, eval_data)
+    job = prepare_job(load_config(config), train_data, eval_data, judge)
     if has_cluster():
         with connected():
             requests = list(Staff(job.config).requests.values())
@@ -51,7 +58,8 @@ def check(config: ConfigLike, *, train_data: Any = None, eval_data: Any = None) 
 def memory(job: Job, precision: Precision, device: str) -> dict[str, dict[str, int]]:
     """Bytes for each worker of a role: its weights and their state, and a pack's activations."""
     width = DTYPES[precision].itemsize
-    sizes = job.train.tokens()
+    online = job.config.online
+    sizes = job.train.tokens() + (2 * online.max_new_tokens if online else 0)
     batch = min(job.config.train.batch_size, len(sizes)) * sizes.mean()
     budget = job.config.trainer.tokens_per_pack or LARGEST_PACK[device]
     tokens = max(sizes.max(), min(budget, batch))
@@ -73,6 +81,8 @@ def memory(job: Job, precision: Precision, device: str) -> dict[str, dict[str, i
     roles = {"trainer": role(job.policy, trains=True)}
     if job.reference:
         roles["reference"] = role(job.reference, trains=False)
+    if job.generation:
+        roles["generator"] = role(job.policy, trains=False)
     return roles
 
 

@@ -1,5 +1,6 @@
 """Everything that can be read and checked before Ray starts or any weights load."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,9 +14,12 @@ from prefray.data.account import account, refuse_losses
 from prefray.data.order import Order
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer, split_by_prompt
+from prefray.data.prompts import PromptPreparer
+from prefray.driver.online.plan import Generation, counting_prompts, prepare_generation
 from prefray.errors import PrefrayError
 from prefray.losses import LOSSES
 from prefray.model.locate import Located, locate
+from prefray.online.judges.function import JudgeFunction
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,19 @@ class Job:
     reference: Located | None
     tokenizer: PreTrainedTokenizerBase
     train: PairSet
+    """For an online run, its prompts: pairs whose replies are empty."""
     eval: PairSet | None
     order: Order
     report: dict[str, Any]
     """The account of the data, as `check --json` and summary.json give it."""
+    generation: Generation | None = None
+
+    @property
+    def offline_share(self) -> PairSet | None:
+        """The pairs that an online run mixes into its batches."""
+        return (
+            self.generation.offline.pairs if self.generation and self.generation.offline else None
+        )
 
     @property
     def cache(self) -> Path | None:
@@ -43,27 +56,39 @@ class Job:
         return self.order.steps_per_epoch
 
     @property
-    def digests(self) -> dict[str, str]:
-        """Of any data besides the pairs, by a name for the message that it has changed."""
-        return {}
-
-    @property
     def longest_pair(self) -> int:
-        return int(self.train.tokens().max())
+        """The most tokens of a prompt with all the replies that are trained on."""
+        sizes = [
+            int(pairs.tokens().max()) for pairs in filter(None, [self.train, self.offline_share])
+        ]
+        if self.generation and (online := self.config.online):
+            replies, row = (
+                online.samples if online.pairs == "all" else 2,
+                self.generation.longest_row,
+            )
+            sizes.append(row + (replies - 1) * min(row, online.max_new_tokens))
+        return max(sizes)
 
     @cached_property
     def longest_row(self) -> int:
         """The most tokens of a prompt with one reply."""
-        return max(
+        read = max(
             int(np.max(pairs.column("prompt_length") + pairs.column(f"{side}_length")))
-            for pairs in filter(None, [self.train, self.eval])
+            for pairs in filter(None, [self.train, self.eval, self.offline_share])
             for side in ("chosen", "rejected")
         )
+        return max(read, self.generation.longest_row if self.generation else 0)
 
 
-def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -> Job:
+def prepare_job(
+    config: Config,
+    train_data: Any = None,
+    eval_data: Any = None,
+    judge: JudgeFunction | None = None,
+) -> Job:
     """Rows from Python take the place of the config's sources."""
     given = {"train": train_data, "eval": eval_data}
+    given = {k: list(rows) if isinstance(rows, Iterator) else rows for k, rows in given.items()}
     data = config.data.model_copy(update={k: [] for k, rows in given.items() if rows is not None})
     config = config.model_copy(update={"data": data})
     evaluates = bool(data.eval) or eval_data is not None
@@ -73,6 +98,8 @@ def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -
         raise PrefrayError("eval.every has no effect without data.eval or data.eval_share")
     if eval_data is not None and data.eval_share:
         raise PrefrayError("data.eval_share has no effect when eval_data is given")
+    if judge is not None and not config.generation:
+        raise PrefrayError("judge= has no effect without the section online or eval.win_rate")
 
     policy = locate_policy(config)
     reference = None if LOSSES[config.loss.type].reference_free else policy
@@ -91,6 +118,10 @@ def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -
     max_length = min([data.max_length, *limits])
 
     preparer = Preparer(data, tokenizer, max_length, cache_folder(config))
+    if online := config.online:
+        preparer = PromptPreparer(
+            data, tokenizer, max_length, preparer.cache, online.max_new_tokens
+        )
 
     def usable(purpose: str) -> tuple[PairSet, dict[str, Any]]:
         read = preparer.read(getattr(data, purpose), purpose, given[purpose])
@@ -107,7 +138,7 @@ def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -
         train, held_out = split_by_prompt(train, data.eval_share, config.seed)
         if not held_out:
             raise PrefrayError("data.eval_share needs two prompts or more, and there is one")
-    order = Order(train, config)
+    order = Order(train, counting_prompts(config))
     prompts = held_out.column("prompt_key") if held_out else np.zeros(0, np.uint64)
     report |= {
         "max_length": max_length,
@@ -116,7 +147,14 @@ def prepare_job(config: Config, train_data: Any = None, eval_data: Any = None) -
         "eval_overlap": int(np.isin(prompts, train.column("prompt_key")).sum()),
         "pairs_per_epoch": order.quotas,
     }
-    return Job(config, policy, reference, tokenizer, train, held_out, order, report)
+    generation = None
+    if config.generation:
+        generation, held_out = prepare_generation(
+            config, policy, preparer, train, held_out, given, judge
+        )
+        report["offline"] = generation.offline and generation.offline.report
+    report["unit"] = "prompts" if online else "pairs"
+    return Job(config, policy, reference, tokenizer, train, held_out, order, report, generation)
 
 
 def locate_policy(config: Config) -> Located:

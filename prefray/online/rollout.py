@@ -33,7 +33,9 @@ class Group:
 def covering(prompt: Prompt, samples: Sequence[Sample]) -> list[Pair]:
     """Pairs that hold each reply in its order, so the reference need not wait for the judge."""
     replies = [sample.reply for sample in (*samples, samples[0])]
-    return [Pair(prompt.row, prompt.ids, *replies[i : i + 2]) for i in range(0, len(samples), 2)]
+    return [
+        Pair(prompt.row, prompt.ids, replies[i], replies[i + 1]) for i in range(0, len(samples), 2)
+    ]
 
 
 class Rollout:

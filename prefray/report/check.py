@@ -15,21 +15,24 @@ SHOWN_CHARS = 400
 
 def show_check(result: dict[str, Any]) -> None:
     out, data = Console(markup=False, highlight=False, emoji=False), result["data"]
-    for line in (*data_lines(data), length_line(data)):
+    has_replies = data["unit"] == "pairs"
+    for line in (*data_lines(data), *[length_line(data)] * has_replies):
         out.print(printable(line), soft_wrap=True)
 
     tokens = Table(
         f"Tokens (limit {data['max_length']:,})", "mean", "median", "95%", "longest", box=box.SIMPLE
     )
     for part, spread in data["tokens"].items():
-        tokens.add_row(part, *(f"{value:,}" for value in spread.values()))
+        if has_replies or part == "prompt":
+            tokens.add_row(part, *(f"{value:,}" for value in spread.values()))
     out.print(tokens)
 
-    out.print("The first pairs as the model reads them, with scored text in «marks»:")
+    marks = ", with scored text in «marks»" * has_replies
+    out.print(f"The first {data['unit']} as the model reads them{marks}:")
     for pair in data["preview"]:
-        out.print(f"\nRow {pair['row']}, label {pair['label']:g}", style="bold")
+        out.print(f"\nRow {pair['row']}" + f", label {pair['label']:g}" * has_replies, style="bold")
         out.print(f"  prompt:   {shown(pair['prompt'])}", soft_wrap=True)
-        for side in ("chosen", "rejected"):
+        for side in ("chosen", "rejected") * has_replies:
             text, at = Text(f"  {side + ':':9} "), 0
             for start, end in pair["scored"][side]:
                 text.append(shown(pair[side][at:start]))
@@ -40,7 +43,7 @@ def show_check(result: dict[str, Any]) -> None:
     roles = Table("Role", "workers", "on", "weights and state", "activations", box=box.SIMPLE)
     for role, where in result["placement"].items():
         device = f"{where['gpus']:g} GPU" if where["gpus"] else "CPU"
-        sizes = (f"{size / 2**30:.2f} GiB" for size in result["memory"][role].values())
+        sizes = (f"{size / 2**30:.2f} GiB" for size in result["memory"].get(role, {}).values())
         roles.add_row(role, str(where["workers"]), device, *sizes)
     out.print(roles)
     out.print(

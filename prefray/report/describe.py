@@ -8,17 +8,19 @@ from prefray.model.memory import Plan
 
 
 def data_lines(report: dict[str, Any]) -> Iterator[str]:
-    for title, part in [("Data", report), ("Evaluation data", report["eval"])]:
+    unit = report["unit"]
+    parts = [("Data", report, unit), ("Evaluation data", report["eval"], unit)]
+    for title, part, items in [*parts, ("Offline data", report.get("offline"), "pairs")]:
         if part:
             forms = "; ".join(part["forms"])
-            yield f"{title}: {part['pairs']:,} usable pairs from {part['rows']:,} rows ({forms})"
+            yield f"{title}: {part['pairs']:,} usable {items} from {part['rows']:,} rows ({forms})"
             if len(part["files"]) > 1:
                 yield f"  read: {', '.join(file['name'] for file in part['files']):.500}"
             yield from (f"  skipped, {reason}" for reason in reasons(part, "skipped"))
             yield from (f"  kept, {reason}" for reason in reasons(part, "kept"))
     if report["eval_pairs"]:
         yield (
-            f"{report['train_pairs']:,} pairs to train on and {report['eval_pairs']:,} to evaluate"
+            f"{report['train_pairs']:,} {unit} to train on and {report['eval_pairs']:,} to evaluate"
             f" on, of which {report['eval_overlap']:,} have a prompt that is trained on"
         )
     if len(report["pairs_per_epoch"]) > 1:
@@ -52,12 +54,28 @@ def plan_words(plan: Plan) -> str:
 def update_words(metrics: dict[str, Any]) -> str:
     if metrics["loss"] is None:
         return "no pairs"
-    return f"loss {metrics['loss']:.4f}, margin {metrics['rewards/margins']:.3f}"
+    words = f"loss {metrics['loss']:.4f}, margin {metrics['rewards/margins']:.3f}"
+    score = metrics.get("online/score")
+    return words if score is None else f"{words}, score {score:.3f}"
 
 
 def eval_line(values: dict[str, Any], prefix: str = "") -> str:
-    accuracy, loss, pairs = (values[prefix + name] for name in ("accuracy", "loss", "pairs"))
-    return f"accuracy {percent(accuracy)} and loss {loss:.4f} on {pairs:,} held-out pairs"
+    found, parts = (
+        {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)},
+        [],
+    )
+    if "accuracy" in found:
+        parts.append(
+            f"accuracy {percent(found['accuracy'])} and loss {found['loss']:.4f}"
+            f" on {found['pairs']:,} held-out pairs"
+        )
+    if "win_rate" in found:
+        rate, low, high = (percent(found[f"win_rate{end}"]) for end in ("", "_low", "_high"))
+        parts.append(
+            f"win rate {rate} (95%: {low} to {high}) over the starting model,"
+            f" on {found['prompts']:,} held-out prompts"
+        )
+    return "; ".join(parts)
 
 
 def length_line(report: dict[str, Any]) -> str:
@@ -73,7 +91,8 @@ def result_lines(summary: dict[str, Any]) -> Iterator[str]:
     if noise["determined"]:
         finding = f"{noise['epsilon']:.2f} (95%: {noise['low']:.2f} to {noise['high']:.2f})"
     # A taste for length is learned rather than detected, so the two are shown together.
-    yield f"Unexplained label noise: {finding}. {length_line(summary['data'])}"
+    lengths = "" if "online" in summary else f". {length_line(summary['data'])}"
+    yield f"Unexplained label noise: {finding}{lengths}"
 
 
 def percent(share: float | None) -> str:

@@ -88,7 +88,7 @@ def test_prompts_and_pairs_of_one_file_are_cached_apart(tmp_path):
 
 
 def test_a_row_with_no_prompt_or_a_chat_with_no_template_is_refused():
-    with pytest.raises(PrefrayError, match="row 0.*its columns are text"):
+    with pytest.raises(PrefrayError, match=r"row 0.*its columns are text"):
         read_prompts([{"text": "red"}])
     with pytest.raises(PrefrayError, match="no chat template"):
         read_prompts([{"prompt": HISTORY}], make_tokenizer(template=None))

@@ -59,3 +59,8 @@ def read_prompts(source, tokenizer=None, max_new_tokens=8, cache=None, **setting
     )
     read = preparer.read(config.train, "train", rows)
     return [prompt_at(read.pairs, index) for index in range(len(read.pairs))], read
+
+
+def letters(prompts, replies):
+    """A judge that a tiny model can learn to please, and that seldom ties."""
+    return [sum(map(str.isalpha, reply)) + sum(reply.encode()) % 97 / 100 for reply in replies]

@@ -11,7 +11,7 @@ from prefray.online.winrate import mean, win_rate
 from prefray.report.console import say
 
 START, POLICY = (0, 0), (0, 1)
-"""Occasions for seeds. Training's are its steps, from 1. With one seed the replies would be alike."""
+"""Occasions for seeds. Training's are its steps, from 1. One seed would give like replies."""
 CHUNK = 64
 """Prompts for one call, which has to end within `cluster.timeout`."""
 KEPT_SAMPLES = 64

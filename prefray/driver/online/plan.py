@@ -130,7 +130,7 @@ def counting_prompts(config: Config) -> Config:
     size, offline, each = config.train.batch_size, offline_count(config), online.pairs_per_prompt
     if size < offline + each:
         raise PrefrayError(
-            f"train.batch_size is {size}, which leaves no room for a prompt: one gives {each} pairs,"
+            f"train.batch_size is {size}, too small for a prompt: one gives {each} pairs,"
             f" and {offline} are offline"
         )
     train = config.train.model_copy(update={"batch_size": (size - offline) // each})

@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from prefray.cluster.actor import Pending, gather
+from prefray.cluster.actor import Actor, Pending, gather
 from prefray.cluster.rendezvous import Meeting, host_meeting
 from prefray.cluster.routes import Carrier, routes
 from prefray.cluster.team import Site, Team
@@ -29,7 +29,8 @@ class Relay:
         trainers.wait([actor.run(drop_links) for actor in ranks.actors])
         self.routes = routes(*(list(map(gpu_of, team.sites)) for team in (ranks, generators)))
         for route in self.routes:
-            members = [ranks.actors[route.rank], *(generators.actors[i] for i in route.generators)]
+            members: list[Actor[Any]] = [ranks.actors[route.rank]]
+            members += [generators.actors[index] for index in route.generators]
             meeting = trainers.wait([members[0].run(host_meeting)])
             sender, *receivers = (
                 actor.run(join, meeting, route.carrier, member, len(members))

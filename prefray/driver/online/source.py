@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,12 @@ from prefray.roles.trainer import Update
 
 BARREN_STEPS = 5
 """Batches in a row with no pair, after which the user is told."""
+
+
+def open_source(session: Session) -> AbstractContextManager[Source]:
+    if session.job.config.online:
+        return closing(OnlineSource(session))
+    return nullcontext(Contested(session) if session.job.generation else Source(session))
 
 
 class Contested(Source):
@@ -105,7 +112,7 @@ class OnlineSource(Contested):
         if self.staleness < config.max_staleness:
             say("The generator and the trainer share a GPU and take turns, so no pair is stale")
         self.courier = ThreadPoolExecutor(1, "courier")
-        """Takes replies on to the judge and the reference while this thread waits for the trainer."""
+        """Takes replies on to the judge and the reference while the trainer is waited for."""
 
     def batches(self) -> Iterator[Batch]:
         job, done = self.session.job, self.session.state.step

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from prefray.config.online import GenerationConfig
 from prefray.errors import PrefrayError, explained
-from prefray.model.export import Weights
+from prefray.model.export import Weights, as_stored
 from prefray.model.load import DTYPES, Precision, skeleton
 from prefray.model.locate import Located
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
@@ -109,8 +108,7 @@ class VllmEngine(Engine):
             self.llm.wake_up(tags=["weights"])
         self.llm.start_weight_update()
         for bucket in buckets:
-            # vLLM takes a checkpoint's names and layout, which transformers changes as it loads.
-            self.hand_over(revert_weight_conversion(self.skeleton, bucket))
+            self.hand_over(as_stored(self.skeleton, bucket))
         self.llm.finish_weight_update(weight_version=str(version))
         if self.asleep:
             self.llm.wake_up()
