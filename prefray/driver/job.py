@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 
 from prefray.config import Config
 from prefray.data.account import account, refuse_losses
+from prefray.data.digest import text_digest
 from prefray.data.order import Order
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer, split_by_prompt
@@ -54,6 +55,14 @@ class Job:
     @property
     def steps_per_epoch(self) -> int:
         return self.order.steps_per_epoch
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of any data besides `train` and `eval`, by a name for the message that it has changed."""
+        if not (pairs := self.offline_share):
+            return {}
+        columns = ("prompt_key", "chosen_key", "rejected_key", "label", "weight")
+        return {"the offline pairs": text_digest(*(pairs.column(c).tobytes() for c in columns))}
 
     @property
     def longest_pair(self) -> int:
