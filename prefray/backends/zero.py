@@ -74,6 +74,7 @@ class Zero(Backend):
                 deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
         if self.stage == 3 and layers:  # Gather a layer at once, whatever its code does inside.
             deepspeed.utils.set_z3_leaf_modules(self.model, list({type(x) for x in layers}))
+            self.model.enable_input_require_grads()  # Or, under LoRA, the first is freed too soon.
         self.adamw = make_adamw(
             ((weight, value.ndim) for weight, value in exact.items()),
             policy.config.train.weight_decay,

@@ -1,9 +1,11 @@
 """Host a plain object in a Ray actor, and call it with its types intact."""
 
+import gc
 import pickle
 import re
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
@@ -39,6 +41,11 @@ class Host:
 
     role: Any = None
 
+    def __init__(self) -> None:
+        gc.disable()  # Until the role exists. Collecting takes a fifth of the imports' time.
+        for chatter in ("is deprecated. Please use `torch.distributed", "Full backward hook"):
+            warnings.filterwarnings("ignore", f".*{chatter}")  # From inside FSDP2 and DeepSpeed.
+
     def handle(self, message: bytes) -> Any:
         try:
             function, args, kwargs = pickle.loads(message)
@@ -53,7 +60,10 @@ def run(_: Host, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 def create(host: Host, role: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     host.role = None
-    host.role = role(*args, **kwargs)
+    try:
+        host.role = role(*args, **kwargs)
+    finally:
+        gc.enable()
 
 
 def call(host: Host, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +140,7 @@ def gather(calls: Sequence[Pending[T]]) -> list[T]:
 class Actor(Generic[R]):
     """Calls return at once, and run in the order in which they were made."""
 
-    def __init__(self, name: str, timeout: float, env: dict[str, str], **options: Any) -> None:
+    def __init__(self, name: str, timeout: float, env: dict[str, str], /, **options: Any) -> None:
         self.name, self.timeout = name, timeout
         host: Any = ray.remote(Host)
         self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote()

@@ -66,7 +66,8 @@ class Team(Generic[R]):
         hidden = {} if request.gpus else {"CUDA_VISIBLE_DEVICES": ""}
         for index in range(workers):
             strategy = PlacementGroupSchedulingStrategy(self.group, index)
-            options = {"num_cpus": request.cpus, "num_gpus": request.gpus}
+            title = f"{self.name}-{index}-{self.group.id.hex()[:8]}"  # For Ray's dashboard.
+            options = {"name": title, "num_cpus": request.cpus, "num_gpus": request.gpus}
             self.actors.append(
                 Actor(self.name, timeout, hidden, scheduling_strategy=strategy, **options)
             )

@@ -67,7 +67,7 @@ class Supervisor:
                         self.save()
                         signals.check()
                         raise PrefrayError(
-                            f"{lost}. The run has restarted {self.restarts} times, which is the"
+                            f"{lost}. The run has restarted {self.restarts} time(s), which is the"
                             " limit (cluster.restarts); the same command resumes it"
                         ) from None
                     self.recover(lost)

@@ -3,6 +3,7 @@
 import copy
 import json
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
@@ -28,9 +29,9 @@ def write_model(
     total = 0
     for number, (weights, last) in enumerate(files(groups, min(file_bytes, FILE_BYTES)), start=1):
         name = "model.safetensors" if last and number == 1 else f"model-{number:05}.safetensors"
-        stored = {key: value.contiguous() for key, value in as_stored(model, weights).items()}
+        stored = as_stored(model, weights)
         with staged(folder) as local:
-            save_file(stored, local / name, {"format": "pt"})
+            save_weights(stored, local / name)
         places |= dict.fromkeys(stored, name)
         total += sum(weight.nbytes for weight in stored.values())
         stored.clear()
@@ -45,6 +46,11 @@ def write_model(
         config.save_pretrained(local)
         # Its own save_pretrained refuses settings that many published models have.
         model.generation_config.to_json_file(local / "generation_config.json")
+
+
+def save_weights(weights: Weights, path: Path) -> None:
+    save_file({name: w.contiguous() for name, w in weights.items()}, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 
 def files(groups: Iterable[Weights], limit: int) -> Iterator[tuple[Weights, bool]]:

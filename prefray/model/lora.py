@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from prefray.config import LoraConfig
 from prefray.errors import PrefrayError, explained
+from prefray.model.export import save_weights
 from prefray.model.locate import Located
 
 NAME = "default"
@@ -93,8 +93,8 @@ def save_adapter(model: PreTrainedModel, weights: Mapping[str, Tensor], folder: 
     import peft
 
     chosen = peft.get_peft_model_state_dict(model, dict(weights), save_embedding_layers=False)
-    named = {f"base_model.model.{name}": weight.contiguous() for name, weight in chosen.items()}
-    save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+    named = {f"base_model.model.{name}": weight for name, weight in chosen.items()}
+    save_weights(named, folder / "adapter_model.safetensors")
     settings = copy.copy(model.peft_config[NAME])
     settings.inference_mode = True
     settings.save_pretrained(folder)

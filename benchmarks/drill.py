@@ -1,0 +1,205 @@
+"""Inject seeded faults into runs on three nodes, and compare their weights with a calm run's.
+
+python -m benchmarks.drill [--faults 50]
+"""
+
+import argparse
+import itertools
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import ray
+import torch
+from ray.cluster_utils import Cluster
+from safetensors.torch import load_file
+
+from prefray.cluster.connect import TOKEN
+from tests.helpers import save_model, text_rows, write_jsonl
+
+STEPS, EVERY = 24, 4
+BACKENDS = ("torch", "deepspeed")
+TARGETS = ("trainer-0", "trainer-1", "reference-0", "node", "driver")
+MOMENTS = ("step", "save")
+PATIENCE = 600
+
+
+class Fault(NamedTuple):
+    target: str
+    moment: str
+    step: int
+    backend: str = "torch"
+    signal: int = signal.SIGKILL
+
+
+class Outcome(NamedTuple):
+    weights: dict
+    steps: list
+    """As metrics.jsonl has them."""
+    stall: float
+    """The longest wait, after the fault, for an update that the run had not yet made."""
+    log: str
+
+
+@contextmanager
+def three_nodes(**head):
+    """A head with no CPUs, so that the loss of a worker node never takes the cluster with it."""
+    with patch.dict(os.environ, RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN", TOKEN)):
+        options = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 80 << 20}
+        cluster = Cluster(initialize_head=True, head_node_args=options | head)
+        try:
+            for name in "abc":
+                add_node(cluster, name)
+            ray.init(cluster.address, logging_level="error", log_to_driver=False)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def add_node(cluster, name):
+    cluster.add_node(num_cpus=1, object_store_memory=80 << 20, labels={"name": name})
+
+
+def live_actors():
+    """By role and rank."""
+    actors = ray._private.state.actors().values()
+    return {a["Name"].rpartition("-")[0]: a for a in actors if a["State"] == "ALIVE"}
+
+
+class Drill:
+    def __init__(self, cluster, folder):
+        self.cluster, self.folder, self.numbers = cluster, folder, itertools.count()
+        settings = {
+            "model": {"name": str(save_model(folder / "model")), "precision": "fp32"},
+            "data": {"train": str(write_jsonl(folder / "pairs.jsonl", text_rows(4 * STEPS)))},
+            "train": {"batch_size": 4, "learning_rate": 1e-3},
+            "trainer": {"workers": 2, "tokens_per_pack": 30},
+            "checkpoint": {"every": EVERY},
+        }
+        (folder / "run.yaml").write_text(json.dumps(settings))
+
+    def run(self, backend, fault=None, overrides=()):
+        output = self.folder / f"run-{next(self.numbers)}"
+        command = [sys.executable, "-m", "prefray", "train", self.folder / "run.yaml", *overrides]
+        command += [f"output={output}", f"cache_dir={output}.cache", f"trainer.backend={backend}"]
+        log = output.with_suffix(".log")
+
+        def start():
+            environment = os.environ | {"RAY_ADDRESS": self.cluster.address}
+            with log.open("a") as file:
+                return subprocess.Popen(command, env=environment, stdout=file, stderr=file)
+
+        driver = start()
+        try:
+            if fault:
+                self.strike(fault, output, driver)
+            if fault and fault.target == "driver":
+                driver.wait(PATIENCE)
+                driver = start()
+            stall = longest_stall(output, driver)
+        finally:
+            driver.kill()
+            driver.wait()
+        if driver.returncode:
+            raise RuntimeError(f"{fault} ended the run:\n{log.read_text()}")
+        files = sorted((output / "model").glob("*.safetensors"))
+        weights = {name: weight for file in files for name, weight in load_file(file).items()}
+        steps = [json.loads(line)["step"] for line in logged(output)]
+        return Outcome(weights, steps, stall, log.read_text())
+
+    def strike(self, fault, output, driver):
+        wait_until(lambda: logged(output), driver)
+        actors = live_actors()
+        victim = actors.get(fault.target, actors["trainer-1"])
+        nodes = {node.node_id: node for node in self.cluster.worker_nodes}
+        if fault.moment == "save":
+            checkpoint = output / f"checkpoints/step-{fault.step // EVERY * EVERY}"
+            wait_until(checkpoint.exists, driver)
+        else:
+            wait_until(lambda: len(logged(output)) >= fault.step, driver)
+        pid = driver.pid if fault.target == "driver" else victim["Pid"]
+        with suppress(ProcessLookupError):
+            os.kill(pid, fault.signal)
+        if fault.target == "node":
+            self.cluster.remove_node(nodes[victim["Address"]["NodeID"]], allow_graceful=False)
+
+    def replace_lost_nodes(self):
+        while len(self.cluster.worker_nodes) < 3:
+            add_node(self.cluster, "spare")
+
+
+def logged(output):
+    path = output / "metrics.jsonl"
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def wait_until(condition, driver):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        if driver.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError("the run ended or stood still before its fault")
+        time.sleep(0.002)
+
+
+def longest_stall(output, driver):
+    most, since, longest = len(logged(output)), time.monotonic(), 0.0
+    while driver.poll() is None and time.monotonic() - since < PATIENCE:
+        if len(logged(output)) > most:
+            most, longest = len(logged(output)), max(longest, time.monotonic() - since)
+            since = time.monotonic()
+        time.sleep(0.05)
+    return longest
+
+
+def is_whole(outcome, calm):
+    same = outcome.weights.keys() == calm.weights.keys() and all(
+        torch.equal(weight, calm.weights[name]) for name, weight in outcome.weights.items()
+    )
+    return same and outcome.steps == list(range(1, STEPS + 1))
+
+
+def was_felt(outcome):
+    return "Restart 1" in outcome.log or outcome.log.count("Starting Ray") > 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    draw = random.Random(arguments.seed)
+    kinds = itertools.cycle(itertools.product(BACKENDS, MOMENTS, TARGETS))
+    faults = [
+        Fault(target, moment, draw.randint(EVERY, STEPS - 2 * EVERY), backend)
+        for backend, moment, target in itertools.islice(kinds, arguments.faults)
+    ]
+    stalls, whole, felt = {}, 0, 0
+    with tempfile.TemporaryDirectory() as name, three_nodes() as cluster:
+        drill = Drill(cluster, Path(name))
+        calm = {backend: drill.run(backend) for backend in {fault.backend for fault in faults}}
+        for fault in faults:
+            outcome = drill.run(fault.backend, fault)
+            drill.replace_lost_nodes()
+            same = is_whole(outcome, calm[fault.backend])
+            whole, felt = whole + same, felt + was_felt(outcome)
+            stalls.setdefault(fault.target.partition("-")[0], []).append(outcome.stall)
+            print(*fault[:4], "same" if same else "DIFFERENT", f"{outcome.stall:.1f} s", flush=True)
+    print(f"{felt} of {len(faults)} faults stopped their run; {whole} runs have the calm weights")
+    for target, seconds in stalls.items():
+        print(f"{target}: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
+    sys.exit(not whole == felt == len(faults))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,215 @@
+"""Stopping, resuming and recovering, on real Ray actors."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import prefray
+from benchmarks.drill import live_actors
+from tests.helpers import read_metrics, save_model, text_rows
+
+pytestmark = pytest.mark.usefixtures("cluster")
+ROWS, HELD_OUT = text_rows(10), text_rows(3, seed=1)
+RUN = ("train.batch_size=4", "train.epochs=3", "train.learning_rate=1e-3", "checkpoint.every=2")
+
+
+def stop_after(step):
+    def callback(metrics):
+        if metrics["step"] == step:
+            signal.raise_signal(signal.SIGTERM)
+
+    return callback
+
+
+def interrupt(settings, step, **options):
+    with pytest.raises(SystemExit, match="143"):
+        run(settings, callbacks=[stop_after(step)], **options)
+
+
+def run(settings, rows=ROWS, **options):
+    return prefray.train(settings, train_data=rows, eval_data=HELD_OUT, **options)
+
+
+def trace(output):
+    return [line | {"time": None} for line in read_metrics(Path(output))]
+
+
+def exported(output):
+    files = sorted(Path(output, "model").glob("*.safetensors"))
+    weights = {name: weight for file in files for name, weight in load_file(file).items()}
+    return torch.cat([weights[name].flatten() for name in sorted(weights)])
+
+
+@pytest.fixture(scope="module")
+def runs(model, tmp_path_factory):
+    """A folder with a run that went through, and with the same run stopped after update 3."""
+    folder = tmp_path_factory.mktemp("runs")
+    base = {"cache_dir": None, "model": {"name": model, "precision": "fp32"}}
+    run(prefray.load_config(base, [*RUN, f"output={folder / 'whole'}"]))
+    interrupt(prefray.load_config(base, [*RUN, f"output={folder / 'stopped'}"]), 3)
+    return folder
+
+
+@pytest.fixture
+def stopped(runs, tmp_path):
+    return shutil.copytree(runs / "stopped", tmp_path / "output")
+
+
+def checkpoints(output):
+    return sorted(path.parent.name for path in Path(output).glob("checkpoints/*/state.json"))
+
+
+def test_a_stopped_run_goes_on_bit_for_bit_past_a_torn_save(config, runs, stopped):
+    assert checkpoints(stopped) == ["step-2", "step-3"]
+    (stopped / "checkpoints/step-4/trainer").mkdir(parents=True)
+    (stopped / "checkpoints/step-4/trainer/__0_0.distcp").write_text("half")
+    with (stopped / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4}\n{"step": 5, "lo')
+    summary, _ = run(config(*RUN, "reference.workers=2", "checkpoint.keep=1"))
+    assert trace(stopped) == trace(runs / "whole")
+    assert torch.equal(exported(stopped), exported(runs / "whole"))
+    assert (summary["steps"], summary["pairs"]) == (9, 30)
+    assert [path.name for path in (stopped / "checkpoints").iterdir()] == ["step-8"]
+    times = [line["time"] for line in read_metrics(stopped)]
+    assert times == sorted(times)
+
+
+@pytest.mark.slow
+def test_it_may_be_stopped_after_every_update(config, runs):
+    for step in range(1, 10):
+        interrupt(config(*RUN), step)
+    run(config(*RUN))
+    assert trace(config().output) == trace(runs / "whole")
+    assert torch.equal(exported(config().output), exported(runs / "whole"))
+
+
+@pytest.mark.slow
+def test_another_worker_count_is_harmless(config, runs, stopped):
+    run(config(*RUN, "trainer.workers=2"))
+    for line, expected in zip(trace(stopped), trace(runs / "whole"), strict=True):
+        assert line == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert line["eval/pairs"] == 3
+
+
+@pytest.mark.parametrize(
+    ("override", "rows", "message"),
+    [
+        ("loss.beta=0.2", ROWS, "loss.beta was 0.1 and is now 0.2"),
+        ("train.epochs=4", ROWS, "train.epochs was 3 and is now 4"),
+        ("model.lora.rank=2", ROWS, "model.lora.rank was None and is now 2"),
+        ("trainer.backend=deepspeed", ROWS, "trainer.backend was torch"),
+        ("seed=0", ROWS[:9], "the training data changed, from 10 pairs, .* to 9 pairs"),
+        ("seed=0", ROWS[::-1], "the training data changed"),
+        ("seed=0", [ROWS[0] | {"weight": 2}, *ROWS[1:]], "the training data changed"),
+    ],
+)
+def test_a_different_run_is_refused_and_changes_nothing(config, stopped, override, rows, message):
+    before = {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()}
+    with pytest.raises(prefray.PrefrayError, match=message):
+        run(config(*RUN, override), rows)
+    assert {path: path.read_bytes() for path in stopped.rglob("*") if path.is_file()} == before
+
+
+def test_other_weights_or_another_loss_are_refused(config, stopped, tmp_path):
+    with pytest.raises(prefray.PrefrayError, match="the model's weights changed"):
+        run(config(*RUN, f"model.name={save_model(tmp_path / 'other', seed=1)}"))
+    with pytest.raises(prefray.PrefrayError, match="the custom loss changed"):
+        run(config(*RUN), loss=lambda c: -c.h)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("checkpoints/step-3/state.json", '{"format": 2}', "has format 2.* upgrade prefray"),
+        ("checkpoints/step-3/state.json", "{", "step-3 is damaged; remove it"),
+        ("checkpoints/step-3/arrays.safetensors", "", "step-3 is damaged"),
+        ("run.json", '{"format": 2}', "has format 2"),
+    ],
+)
+def test_what_cannot_be_read_is_named(config, stopped, file, text, message):
+    (stopped / file).write_text(text)
+    with pytest.raises(prefray.PrefrayError, match=message):
+        run(config(*RUN))
+    assert len(read_metrics(stopped)) == 3
+
+
+def test_a_finished_run_is_not_run_again(config, runs, model, tmp_path, capfd):
+    moved = shutil.copytree(model, tmp_path / "moved")
+    settings = config(*RUN, f"output={runs / 'whole'}", f"model.name={moved}")
+    summary, _ = run(settings, callbacks=[pytest.fail])
+    assert summary == json.loads((runs / "whole/summary.json").read_text())
+    assert "is already finished" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_at_a_constant_rate_may_be_made_longer(config, tmp_path):
+    constant = (*RUN, "train.schedule=constant", "train.warmup=0", "cache_dir=null")
+    run(config(*constant, "train.max_steps=2"))
+    run(config(*constant))
+    run(config(*constant, f"output={tmp_path / 'at once'}"))
+    assert torch.equal(exported(tmp_path / "output"), exported(tmp_path / "at once"))
+
+
+@pytest.mark.slow
+def test_restarts_are_bounded(config):
+    def kill_the_trainer(_):
+        os.kill(live_actors()["trainer-0"]["Pid"], signal.SIGKILL)
+
+    settings = config(*RUN, "loss.type=simpo", "cluster.restarts=1")
+    with pytest.raises(prefray.PrefrayError, match=r"process died.* restarted 1 time"):
+        run(settings, callbacks=[kill_the_trainer])
+
+
+@pytest.mark.slow
+def test_a_bug_on_one_rank_is_reported_once(config, capfd):
+    def loss(c):
+        return -c.h * (1 / (1 - torch.distributed.get_rank()))
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        run(config(*RUN, "loss.type=simpo", "trainer.workers=2"), loss=loss)
+    assert "in loss" in caught.value.__notes__[0]
+    shown = capfd.readouterr().err
+    assert "Restart" not in shown
+    assert "ZeroDivisionError" not in shown
+
+
+@pytest.mark.slow
+def test_when_one_rank_runs_out_of_memory_all_restart_with_smaller_packs(config, runs, capfd):
+    def dpo_in_little_memory(c):
+        if c.h.requires_grad and len(c.h) > 1 and torch.distributed.get_rank() == 1:
+            raise torch.OutOfMemoryError
+        return -torch.nn.functional.logsigmoid(c.margin)
+
+    summary, _ = run(config(*RUN, "trainer.workers=2"), loss=dpo_in_little_memory)
+    assert "Restart 1 of 5: a trainer ran out of memory" in capfd.readouterr().err
+    assert summary["setup"]["tokens_per_pack"] < 50
+    losses = [[line["loss"] for line in trace(f)] for f in (config().output, runs / "whole")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk]).returncode:
+        pytest.skip("mounting a small disk needs root")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint(config, runs, small_disk):
+    settings = config(*RUN, f"output={small_disk / 'run'}")
+    with pytest.raises(prefray.PrefrayError, match=r"disk is full.*update 2 is intact"):
+        run(settings)
+    assert [path.name for path in (small_disk / "run/checkpoints").iterdir()] == ["step-2"]
+    subprocess.run(["mount", "-o", "remount,size=64m", small_disk], check=True)
+    run(settings)
+    assert torch.equal(exported(settings.output), exported(runs / "whole"))
