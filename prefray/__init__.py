@@ -8,13 +8,23 @@ from prefray.errors import PrefrayError
 from prefray.losses import Comparison
 
 if TYPE_CHECKING:
+    from prefray.driver.assess import evaluate
     from prefray.driver.check import check
     from prefray.driver.run import Result, train
 
-__all__ = ["Comparison", "Config", "PrefrayError", "Result", "check", "load_config", "train"]
+__all__ = [
+    "Comparison",
+    "Config",
+    "PrefrayError",
+    "Result",
+    "check",
+    "evaluate",
+    "load_config",
+    "train",
+]
 
 # These bring in torch and Ray, which `--help` and a config error should not wait for.
-_LAZY = {"check": "check", "Result": "run", "train": "run"}
+_LAZY = {"check": "check", "evaluate": "assess", "Result": "run", "train": "run"}
 
 
 def __getattr__(name: str) -> Any:

@@ -48,6 +48,25 @@ def check(
         show_check(result)
 
 
+@app.command("eval")
+def evaluate(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A folder or hub id to evaluate, in place of the run's model."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure a saved model on held-out pairs, and its win rate over the starting model."""
+    settings = load_config(config, overrides or ())
+    result = prefray.evaluate(settings, model=model)
+    from prefray.driver.output import finite
+    from prefray.report.describe import eval_line
+
+    print(json.dumps(finite(result)) if as_json else eval_line(result).capitalize())
+
+
 def main() -> None:
     try:
         app(prog_name="prefray")

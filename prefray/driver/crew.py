@@ -106,7 +106,7 @@ class Crew:
         take_turns = bool(team and on_cpu and team.shares_device_with(self.teams["trainer"]))
         self.references = References(team, cache, take_turns)
         if job.reference:
-            state.train.look_up(job.order, cache)
+            state.train.look_up([] if job.config.online else job.order, cache)
             if state.eval:
                 state.eval.look_up([np.arange(len(state.eval.pairs))], cache)
             self.release_idle(state)

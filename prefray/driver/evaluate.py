@@ -7,7 +7,7 @@ from torch import Tensor
 from prefray.data.order import in_order
 from prefray.driver.references import Scored
 from prefray.driver.session import Session
-from prefray.model.objective import Targets
+from prefray.model.objective import Objective, Targets
 
 BATCH_PAIRS = 64
 """For each rank."""
@@ -31,9 +31,13 @@ def margins(session: Session, scored: Scored, title: str) -> np.ndarray:
 
 
 def evaluate_pairs(session: Session, held_out: Scored) -> dict[str, float | None]:
-    logps, objective = policy_scores(session, held_out, "Evaluating"), session.objective
+    logps = policy_scores(session, held_out, "Evaluating")
     targets = Targets.of(held_out.pairs, held_out.logps, session.state.noise.for_evaluation())
+    return pair_metrics(session.objective, logps, targets)
+
+
+def pair_metrics(objective: Objective, logps: Tensor, targets: Targets) -> dict[str, float | None]:
     loss, _ = objective.reduce(objective.terms(logps, targets), targets)
     metrics = objective.metrics(logps, targets)
     accuracy = metrics.pop("rewards/accuracies")
-    return {"accuracy": accuracy, "loss": loss, "pairs": len(held_out.pairs), **metrics}
+    return {"accuracy": accuracy, "loss": loss, "pairs": len(logps), **metrics}

@@ -13,6 +13,7 @@ from prefray.driver.session import Callback
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError
 from prefray.losses import LossFunction
+from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
 from prefray.report.describe import data_lines, result_lines
 from prefray.storage import Folder
@@ -30,6 +31,7 @@ def train(
     train_data: Any = None,
     eval_data: Any = None,
     loss: LossFunction | None = None,
+    judge: JudgeFunction | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Train a model on preferences. If the output holds this same run, go on with it.
@@ -39,6 +41,7 @@ def train(
         train_data: A `datasets.Dataset` or a list of rows, in place of `data.train`.
         eval_data: Likewise, in place of `data.eval`.
         loss: Takes a `Comparison` and returns each pair's loss, in place of `loss.type`'s formula.
+        judge: A function or a class that scores or compares replies, in place of `judge.path`.
         callbacks: Each gets every update's metrics, and may return True to end the run.
 
     Raises:
@@ -50,7 +53,7 @@ def train(
     output.refuse_if_unsafe()
     with output.opened():
         with status("Preparing the data"):
-            job = prepare_job(settings, train_data, eval_data)
+            job = prepare_job(settings, train_data, eval_data, judge)
             found = contents(job, {"custom loss": loss})
         say(*data_lines(job.report))
         refuse_another_run(output, job, found)

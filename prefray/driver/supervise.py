@@ -11,6 +11,7 @@ from prefray.driver.crew import Crew
 from prefray.driver.finish import export
 from prefray.driver.job import Job
 from prefray.driver.loop import run_loop
+from prefray.driver.online.source import open_source
 from prefray.driver.output import Output
 from prefray.driver.session import Callback, Session
 from prefray.driver.signals import Signals
@@ -84,15 +85,15 @@ class Supervisor:
                 *(job, state, self.crew, self.objective, self.output, self.checkpoints),
                 *(self.callbacks, progress, signals, lambda: time.monotonic() - self.started),
             )
-            source = Source(session)
-            try:
-                run_loop(session, source)
-            except UpdateRefused as error:
-                if not state.updates:
-                    raise
-                saved = export(session, f"model-step-{state.step}")
-                raise UpdateRefused(f"{error}. The last good weights are in {saved}") from None
-            return finish(session, source)
+            with open_source(session) as source:
+                try:
+                    run_loop(session, source)
+                except UpdateRefused as error:
+                    if not state.updates:
+                        raise
+                    saved = export(session, f"model-step-{state.step}")
+                    raise UpdateRefused(f"{error}. The last good weights are in {saved}") from None
+                return finish(session, source)
 
     def recover(self, lost: Lost) -> None:
         self.restarts += 1
