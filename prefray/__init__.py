@@ -8,26 +8,43 @@ from prefray.errors import PrefrayError
 from prefray.losses import Comparison
 
 if TYPE_CHECKING:
+    from prefray.cluster.connect import connected
+    from prefray.data.pairs import Pair
     from prefray.driver.assess import evaluate
     from prefray.driver.check import check
     from prefray.driver.run import Result, train
+    from prefray.pipeline import Generator, Judge, Reference, Replies, Trainer
 
 __all__ = [
     "Comparison",
     "Config",
+    "Generator",
+    "Judge",
+    "Pair",
     "PrefrayError",
+    "Reference",
+    "Replies",
     "Result",
+    "Trainer",
     "check",
+    "connected",
     "evaluate",
     "load_config",
     "train",
 ]
 
 # These bring in torch and Ray, which `--help` and a config error should not wait for.
-_LAZY = {"check": "check", "evaluate": "assess", "Result": "run", "train": "run"}
+_LAZY = {
+    "check": "driver.check",
+    "connected": "cluster.connect",
+    "evaluate": "driver.assess",
+    "Pair": "data.pairs",
+    **dict.fromkeys(["Result", "train"], "driver.run"),
+    **dict.fromkeys(["Generator", "Judge", "Reference", "Replies", "Trainer"], "pipeline"),
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'prefray' has no attribute {name!r}")
-    return getattr(import_module(f"prefray.driver.{_LAZY[name]}"), name)
+    return getattr(import_module(f"prefray.{_LAZY[name]}"), name)

@@ -27,6 +27,8 @@ os.environ |= {
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
 }
 

@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefray import Config, PrefrayError, load_config
-from prefray.config.load import keys
+from docs import generate
+from prefray import PrefrayError, load_config
 
 ROOT = Path(__file__).parents[1]
 BASE = {"output": "out", "model": {"name": "m"}, "data": {"train": "pairs.jsonl"}}
@@ -123,10 +123,8 @@ def test_every_shipped_config_is_valid(path):
     assert load_config(path).data.train
 
 
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/configuration.md").read_text()
-    settings = [key for key in keys(Config) if key.count(".") == 1]
-    assert [key for key in settings if f"`{key}`" not in manual] == []
+def test_the_manual_has_every_setting_as_the_schema_does():
+    assert generate.page() == generate.PAGE.read_text(), "run: python -m docs.generate"
 
 
 def test_the_command_line_starts_without_torch_or_ray():

@@ -72,7 +72,8 @@ class Zero(Backend):
             settle(module, trained=dtype, frozen=dtype)
             if self.stage == 3:
                 deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
-        if self.stage == 3 and layers:  # Gather a layer at once, whatever its code does inside.
+        # Gather a layer at once. ZeRO allows that only with one call a pack, as on the fast path.
+        if self.stage == 3 and layers and not self.why_plain:
             deepspeed.utils.set_z3_leaf_modules(self.model, list({type(x) for x in layers}))
             self.model.enable_input_require_grads()  # Or, under LoRA, the first is freed too soon.
         self.adamw = make_adamw(

@@ -20,6 +20,8 @@ from prefray.errors import explained
 # One for the life of the process, because Ray reads it once.
 TOKEN = secrets.token_hex(32)
 OBJECT_STORE_BYTES = 256 << 20  # Only batches of token ids pass through it.
+held, users = ExitStack(), 0
+"""Roles may be closed in any order, so the last user ends the connection."""
 
 
 def has_cluster() -> bool:
@@ -28,6 +30,21 @@ def has_cluster() -> bool:
 
 @contextmanager
 def connected() -> Iterator[None]:
+    """Have Ray up for the block. Runs and roles inside it share that one start."""
+    global users
+    if not users:
+        held.enter_context(connection())
+    users += 1
+    try:
+        yield
+    finally:
+        users -= 1
+        if not users:
+            held.close()
+
+
+@contextmanager
+def connection() -> Iterator[None]:
     if ray.is_initialized():
         yield
         return

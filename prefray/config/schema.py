@@ -161,11 +161,15 @@ class Config(Section):
 
     @model_validator(mode="after")
     def uses_its_sections(self) -> Self:
-        if LOSSES[self.loss.type].reference_free and self.reference != ReferenceConfig():
+        if not self.uses_reference and self.reference != ReferenceConfig():
             raise ValueError(f"reference has no effect: {self.loss.type} uses none")
         if self.online and self.eval.win_rate:
             raise ValueError("eval.win_rate has no effect: an online run uses its online section")
         return self
+
+    @property
+    def uses_reference(self) -> bool:
+        return not LOSSES[self.loss.type].reference_free
 
     @property
     def generation(self) -> GenerationConfig | None:

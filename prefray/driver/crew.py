@@ -16,7 +16,7 @@ from prefray.driver.checkpoints import Checkpoints
 from prefray.driver.job import Job
 from prefray.driver.output import RECORD
 from prefray.driver.references import References
-from prefray.driver.staff import Staff
+from prefray.driver.staff import Staff, precision_for
 from prefray.driver.state import State
 from prefray.driver.trainers import Trainers
 from prefray.losses import LossFunction
@@ -60,7 +60,7 @@ class Crew:
                     self.teams[role] = staff.hire(role)
                     stack.callback(self.dismiss, role)
             trainer, fresh = self.teams["trainer"], self.held is None
-            precision = state.precision = self.precision(state)
+            precision = state.precision = state.precision or precision_for(job.config, trainer)
             if fresh:
                 held = Trainers(
                     trainer, job.policy, precision, job.longest_row, job.config, self.loss
@@ -86,12 +86,6 @@ class Crew:
             say(*(landing_line(n, t.sites) for n, t in self.teams.items() if t.actors))
             say(setup_line(self.setup, state.plan))
             yield
-
-    def precision(self, state: State) -> Precision:
-        if (asked := self.job.config.model.precision) != "auto":
-            return asked
-        fastest = {site.precision for site in self.teams["trainer"].sites}
-        return state.precision or ("fp32" if "fp32" in fastest else "bf16")
 
     def open_cache(self, precision: Precision) -> ScoreCache:
         if not (self.job.reference and self.job.cache):

@@ -2,9 +2,14 @@
 
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from prefray.driver.session import Session
 from prefray.driver.source import Source
 from prefray.driver.suspects import write_suspects
+from prefray.driver.trainers import Trainers
+from prefray.errors import explained
+from prefray.report.card import model_card
 from prefray.roles.trainer import Trainer
 from prefray.storage import Folder, move, remove, staged
 
@@ -25,21 +30,26 @@ def finish(session: Session, source: Source) -> dict[str, Any]:
         **source.summary(),
         "setup": session.crew.setup | state.plan._asdict(),
     }
+    session.output.write("model/README.md", model_card(job.config, job.policy, summary))
     session.output.sync()
     session.output.write("summary.json", summary)
     return summary
 
 
 def export(session: Session, name: str) -> Folder:
-    """The folder gets its name only once it is complete."""
-    output = session.output
-    partial, folder = output.folder / f"{name}.partial", output.folder / name
-    with output.writing():
-        remove(partial)
-    session.crew.trainers.call(Trainer.export, partial)
-    with output.writing():
-        with staged(partial) as local:
-            session.job.tokenizer.save_pretrained(local)
-        remove(folder)
-        move(partial, name)
+    folder = session.output.folder / name
+    export_model(session.crew.trainers, session.job.tokenizer, folder)
     return folder
+
+
+def export_model(trainers: Trainers, tokenizer: PreTrainedTokenizerBase, folder: Folder) -> None:
+    """The folder gets its name only once it is complete."""
+    partial = folder.with_name(f"{folder.name}.partial")
+    with explained(f"cannot write the model to {folder}", OSError):
+        remove(partial)
+        with staged(partial) as local:
+            tokenizer.save_pretrained(local)
+        trainers.refuse_unseen(partial)
+        trainers.call(Trainer.export, partial)
+        remove(folder)
+        move(partial, folder.name)

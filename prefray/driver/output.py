@@ -13,11 +13,12 @@ import yaml
 from prefray.config import Config, load_config
 from prefray.driver import lock
 from prefray.errors import PrefrayError, explained
-from prefray.storage import Folder, fetched, flush, folder_at, write_whole
+from prefray.storage import Folder, fetched, flush, folder_at, remove, write_whole
 
 FORMAT = 1
 """Of run.json, and of each checkpoint's state.json."""
 RECORD, JOURNALS = "run.json", ("metrics.jsonl", "pairs.jsonl", "samples.jsonl")
+TRACKERS = ("tensorboard", "wandb")
 
 
 class Output:
@@ -56,12 +57,14 @@ class Output:
                 with suppress(PrefrayError):  # A checkpoint has all that a resumed run needs.
                     self.sync()
                     if not self.has_run():  # Nothing to keep, so leave no trace.
+                        for name in TRACKERS:
+                            remove(self.folder / name)
                         for name in ("config.yaml", *JOURNALS, RECORD):
                             (self.folder / name).unlink(missing_ok=True)
 
     def has_run(self) -> bool:
         """Whether there is any work here that a different run would overwrite."""
-        own = {lock.NAME, RECORD, "config.yaml", *JOURNALS}
+        own = {lock.NAME, RECORD, "config.yaml", *JOURNALS, *TRACKERS}
         with self.writing():
             others = any(path.name not in own for path in self.folder.iterdir())
         return others or any(self.sizes().values())

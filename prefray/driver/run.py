@@ -16,6 +16,7 @@ from prefray.losses import LossFunction
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
 from prefray.report.describe import data_lines, result_lines
+from prefray.report.trackers import tracking
 from prefray.storage import Folder
 
 
@@ -64,7 +65,11 @@ def train(
             (output.folder / "summary.json").unlink(missing_ok=True)  # The run was made longer.
             output.record(job.config, found)
             say("Starting Ray and loading the models")
-            summary = supervisor.run(finish)
+            with tracking(
+                job.config, output.folder, output.local, supervisor.state.step
+            ) as trackers:
+                supervisor.callbacks = [*trackers, *callbacks]
+                summary = supervisor.run(finish)
     say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
     return Result(summary, output.model)
 

@@ -7,20 +7,26 @@ from prefray.cluster.place import Want, place
 from prefray.cluster.team import Team
 from prefray.config import Config
 from prefray.errors import PrefrayError
-from prefray.losses import LOSSES
+from prefray.model.load import Precision
 
 WAIT_FOR_BUSY, WAIT_FOR_NODES = 30, 900
 
 
 def wants(config: Config) -> list[Want]:
     found = [Want("trainer", config.trainer, config.trainer.gpus)]
-    if not LOSSES[config.loss.type].reference_free:
+    if config.uses_reference:
         found.append(Want("reference", config.reference, config.reference.gpus))
     if generation := config.generation:
         spans, judge = generation.tensor_parallel, generation.judge
         found.append(Want("generator", generation, spans if spans > 1 else None))
         found.append(Want("judge", judge, None if judge.type == "classifier" else 0))
     return found
+
+
+def precision_for(config: Config, team: Team[Any]) -> Precision:
+    if config.model.precision != "auto":
+        return config.model.precision
+    return "bf16" if all(site.precision == "bf16" for site in team.sites) else "fp32"
 
 
 class Staff:
@@ -36,4 +42,6 @@ class Staff:
 
     def hire(self, role: str) -> Team[Any]:
         """The caller releases the team, which is a context manager."""
+        if role not in self.requests:
+            raise PrefrayError(f"this config has no {role}")
         return Team(self.requests[role], self.wait, self.config.cluster.timeout)

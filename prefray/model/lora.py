@@ -42,6 +42,12 @@ def adapt(
                 target_modules=new.targets or "all-linear",
             )
             peft.get_peft_model(model, settings, revision=source.commit)
+            adapted = [
+                f".{name}" for name, part in model.named_modules() if hasattr(part, "lora_A")
+            ]
+            for target in new.targets:  # peft is content if any one of them is there.
+                if not any(name.endswith(f".{target}") for name in adapted):
+                    raise PrefrayError(f"the model has no layer named {target}")
             randomise(model, seed)
     model.eval()
 

@@ -143,16 +143,20 @@ def test_a_refused_or_empty_gradient_leaves_the_run_able_to_go_on(trainer, backe
     ("family", "shape", "path"),
     [
         ("mamba", {"state_size": 4}, "plain"),
+        ("bloom", {}, "plain"),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "head_dim": 8}, "fast"),
         ("gemma2", {"head_dim": 8, "num_hidden_layers": 4, "sliding_window": 6}, "fast"),
     ],
 )
-def test_other_architectures_stored_in_bf16(trainer, tmp_path, backend, family, shape, path):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_other_architectures_stored_in_bf16(
+    trainer, tmp_path, backend, family, shape, path, recompute
+):
     folder = save_model(tmp_path / family, family, **shape)
     make_model(family, **shape).bfloat16().save_pretrained(folder)
     plain, sharded = (
         trainer(0, f"model.name={folder}"),
-        trainer(2, f"{backend} model.name={folder}"),
+        trainer(2, f"{backend} model.name={folder}", recompute=recompute),
     )
     assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-4)
     assert (sharded(Trainer.plain_path_reason) is None) == (path == "fast")

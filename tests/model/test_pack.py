@@ -25,3 +25,18 @@ def test_every_pair_is_in_one_pack_within_the_budget_or_alone(costs, budget):
 
 def test_a_batch_is_spread_evenly_over_the_fewest_packs():
     assert sorted(map(len, spread([10] * 12, 100))) == [6, 6]
+
+
+@given(
+    st.lists(st.integers(1, 90), min_size=1, max_size=40), st.integers(1, 100), st.integers(1, 5)
+)
+def test_every_rank_gets_as_many_packs_and_about_as_much_work(costs, budget, ranks):
+    packs = spread(costs, budget, ranks)
+    assert sorted(index for members in packs for index in members) == list(range(len(costs)))
+    assert len(packs) % ranks == 0
+    loads = [sum(costs[index] for index in members) for members in packs]
+    assert all(
+        load <= budget or len(members) == 1 for load, members in zip(loads, packs, strict=True)
+    )
+    work = [sum(loads[rank::ranks]) for rank in range(ranks)]
+    assert max(work) - min(work) <= loads[0] - loads[-1] <= max(costs)

@@ -1,0 +1,21 @@
+# A 70B model on four nodes with eight 80 GB GPUs each. Not yet run: docs/cluster.md has the arithmetic.
+output: s3://my-bucket/runs/70b
+model:
+  name: allenai/Llama-3.1-Tulu-3-70B-SFT
+data:
+  train: allenai/llama-3.1-tulu-3-70b-preference-mixture
+  eval_share: 0.01
+  max_length: 4096
+train:
+  batch_size: 256
+  learning_rate: 2.0e-7
+trainer:
+  workers: 26
+  recompute: true
+reference:
+  workers: 2
+  gpus: 3           # 131 GiB of weights, spread by layer.
+checkpoint:
+  every: 100
+cluster:
+  wait: 1800        # For nodes that are still joining, or replacing a lost one.

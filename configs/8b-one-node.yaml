@@ -1,0 +1,17 @@
+# An 8B model on one node with eight 80 GB GPUs. Not yet run: docs/cluster.md has the arithmetic.
+output: /mnt/shared/runs/8b
+model:
+  name: allenai/Llama-3.1-Tulu-3-8B-SFT
+data:
+  train: allenai/llama-3.1-tulu-3-8b-preference-mixture
+  eval_share: 0.01
+  max_length: 4096
+train:
+  batch_size: 128
+  learning_rate: 5.0e-7
+trainer:
+  workers: 6        # FSDP2. With 8, the references share the trainers' GPUs.
+reference:
+  workers: 2        # Scoring is a third of the trainer's work.
+checkpoint:
+  every: 200

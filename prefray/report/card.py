@@ -1,0 +1,48 @@
+"""The model card. It is meant to be published, so it holds no local path, address or data."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+import yaml
+
+from prefray.config import Config
+from prefray.model.locate import Located
+from prefray.report.describe import result_lines
+
+SHOWN: dict[str, Any] = {
+    "seed": True,
+    "model": {"precision", "lora"},
+    "data": {"max_length", "chat_template", "eval_share"},
+    "loss": True,
+    "noise": True,
+    "train": True,
+    "online": {
+        **dict.fromkeys(["samples", "pairs", "max_new_tokens", "temperature", "top_p"], True),
+        **dict.fromkeys(["max_staleness", "unfinished_penalty", "offline_share"], True),
+        "judge": {"type"},
+    },
+}
+
+
+def model_card(config: Config, policy: Located, summary: dict[str, Any]) -> str:
+    is_adapter = (policy.adapter or config.model.lora) and not (
+        config.model.lora and config.model.lora.merge
+    )
+    header = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "tags": ["prefray", "dpo"],
+    } | ({"base_model": policy.name} if policy.commit else {})
+    start = policy.adapter or policy
+    settings = config.model_dump(mode="json", include=SHOWN, exclude_none=True)
+    settings["model"]["name"] = start.name if start.commit else PurePosixPath(start.name).name
+    settings["model"]["precision"] = summary["setup"]["precision"]
+    findings = "\n".join(f"- {line}." for line in result_lines(summary))
+    return (
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# Model card\n\n"
+        f"Trained with prefray on {summary['pairs']:,} preference pairs, in {summary['steps']:,}"
+        f" updates.\n\n## Findings\n\n{findings}\n\n"
+        "Unexplained noise is flipped labels, plus whatever the model cannot see. A bias that all"
+        " labels share is learned, and does not show in it.\n\n"
+        f"## Settings\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```\n"
+    )

@@ -1,0 +1,93 @@
+"""An output at an s3:// URL, against a local S3 server."""
+
+import itertools
+import json
+import os
+from unittest.mock import patch
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import prefray
+from prefray.driver import lock
+from prefray.storage import fetched, folder_at
+from tests.helpers import text_rows
+
+NAMES = itertools.count()
+
+
+@pytest.fixture(scope="module")
+def store():
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+    }
+    with patch.dict(os.environ, settings):
+        boto3.client("s3").create_bucket(Bucket="runs")
+        yield
+    server.stop()
+
+
+@pytest.fixture
+def url(store, monkeypatch):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.5)
+    return f"s3://runs/team/{next(NAMES)}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "deepspeed"])
+def test_a_run_saves_resumes_with_other_workers_and_exports(url, config, backend):
+    def settings(workers):
+        return config(
+            *(f"output={url}", f"trainer.backend={backend}", f"trainer.workers={workers}"),
+            *("train.batch_size=2", "checkpoint.every=1", "loss.type=simpo"),
+        )
+
+    def fail_at_three(metrics):
+        assert metrics["step"] != 3
+
+    with prefray.connected():
+        with pytest.raises(AssertionError):
+            prefray.train(settings(2), train_data=text_rows(10), callbacks=[fail_at_three])
+        steps = []
+        callbacks = [lambda metrics: steps.append(metrics["step"])]
+        summary, model = prefray.train(settings(1), train_data=text_rows(10), callbacks=callbacks)
+
+    folder = folder_at(url)
+    assert steps == [4, 5]
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5]
+    assert json.loads((folder / "summary.json").read_text()) == summary
+    assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-4", "step-5"]
+    assert not {".lock", "model.partial"} & {path.name for path in folder.iterdir()}
+    with fetched(model, "*") as local:
+        assert AutoModelForCausalLM.from_pretrained(local).config.model_type == "llama"
+        assert AutoTokenizer.from_pretrained(local).eos_token == "</s>"
+
+
+def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url):
+    folder = folder_at(url)
+    (folder / lock.NAME).write_bytes(b"left by a run that was killed")
+    with (
+        lock.locked(folder),
+        pytest.raises(prefray.PrefrayError, match="another run is using"),
+        lock.locked(folder),
+    ):
+        pass
+    assert not (folder / lock.NAME).exists()
+
+
+def test_a_store_that_cannot_be_used_is_named(url, config):
+    (folder_at(url) / "notes.txt").write_text("mine")
+    for output, message in [
+        (url, "is not empty"),
+        ("s3://absent/run", "cannot write to the output s3://absent/run"),
+        ("nonsense://x/y", "cannot use nonsense://x/y"),
+    ]:
+        with pytest.raises(prefray.PrefrayError, match=message):
+            prefray.train(config(f"output={output}"), train_data=text_rows(2))
