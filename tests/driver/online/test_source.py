@@ -192,7 +192,7 @@ def test_batches_in_flight_when_the_judge_dies_are_generated_again(config, tmp_p
 )
 def test_the_generator_holds_the_trainers_weights_after_each_update(config, tmp_path, overrides):
     model = save_model(tmp_path / "wide", **VLLM_SHAPE)
-    steps = ("online.max_staleness=0", "train.max_steps=4", "train.warmup=0", f"model.name={model}")
+    steps = ("online.max_staleness=0", "train.max_steps=6", "train.warmup=0", f"model.name={model}")
     rows = [{"prompt": "red blue cat " * 50 + str(row)} for row in range(4)]
     prefray.train(config(*QUICK, *steps, *overrides), train_data=rows, judge=letters)
     lines = read_metrics(tmp_path / "output")
