@@ -29,6 +29,7 @@ def contents(job: Job, functions: dict[str, Any]) -> dict[str, Any]:
     """Digests of what the config only points to. A user's function counts by its name."""
     models = {"the model's weights": job.policy, "the reference's weights": job.reference}
     return {
+        "the command": "train",
         **{name: model and model.digest for name, model in models.items()},
         "the training data": f"{len(job.train)} pairs, {digest(job.train)}",
         "the sources' shares": job.order.quotas[1:] and job.order.quotas,

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefray.driver.evaluate import evaluate_pairs, margins
+from prefray.driver.evaluate import evaluate_pairs
 from prefray.driver.references import Batch
 from prefray.driver.schedule import learning_rate
 from prefray.driver.session import Session
@@ -17,8 +17,6 @@ def run_loop(session: Session, source: Source) -> None:
         session.signals.check()
         if state.stopped or state.step >= session.job.steps:
             break
-        if state.noise.wants_margins(state.step):
-            state.noise.review(margins(session, state.train, "Reviewing the labels"))
         update(session, source, next(batches))
     if state.evaluation is None:
         state.evaluation = evaluate(session, source)

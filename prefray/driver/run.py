@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from prefray.cluster.connect import has_cluster
 from prefray.config import ConfigLike, load_config
 from prefray.driver.finish import finish
 from prefray.driver.identity import contents, differences
@@ -11,7 +13,7 @@ from prefray.driver.job import Job, prepare_job
 from prefray.driver.output import Output
 from prefray.driver.session import Callback
 from prefray.driver.supervise import Supervisor
-from prefray.errors import PrefrayError
+from prefray.errors import PrefrayError, needs_extra
 from prefray.losses import LossFunction
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
@@ -50,6 +52,11 @@ def train(
     """
     started = time.monotonic()
     settings = load_config(config)
+    if loss and settings.loss.type == "auto":  # The recipe must not alter a user's loss.
+        settings = load_config(settings, ["loss.type=dpo"])
+    # On a cluster it is the nodes that need it, and they say so themselves.
+    if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
+        raise needs_extra("deepspeed", "trainer.backend: deepspeed")
     output = Output(settings.output)
     output.refuse_if_unsafe()
     with output.opened():

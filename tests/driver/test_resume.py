@@ -38,7 +38,7 @@ def run(settings, rows=ROWS, **options):
 
 
 def trace(output):
-    return [line | {"time": None} for line in read_metrics(Path(output))]
+    return [line | {"time": 0} for line in read_metrics(Path(output))]
 
 
 def exported(output):

@@ -1,0 +1,92 @@
+"""The most memory that any rank needs to load, save and export a sharded model, on the CPU.
+
+python -m benchmarks.memory
+"""
+
+import os
+import re
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+import prefray
+from prefray.cluster.actor import ALLOCATOR, gather
+from prefray.driver.staff import Staff
+from prefray.driver.trainers import Trainers
+from prefray.model.locate import locate
+from prefray.roles.trainer import Trainer
+from tests.helpers import random_pairs, save_model
+
+SHAPE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 24}
+
+
+def own_mib(pid):
+    """Without mapped files, which the kernel shares between ranks and can drop."""
+    return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def growth(pids, work, *arguments):
+    """The result, and the most that any process rose above where it began."""
+    start, rises, done = {pid: own_mib(pid) for pid in pids}, [0.0], threading.Event()
+
+    def watch():
+        while not done.wait(0.002):
+            rises.append(max(own_mib(pid) - start[pid] for pid in pids))
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        result = work(*arguments)
+    finally:
+        done.set()
+        watcher.join()
+    return result, max(rises)
+
+
+def warm_up():
+    """Imports take the same memory for any model, so they are not counted."""
+    import torch.distributed.checkpoint
+    import torch.distributed.fsdp  # noqa: F401
+    from transformers import LlamaForCausalLM  # noqa: F401
+
+    from prefray.backends.zero import import_deepspeed
+
+    import_deepspeed()
+    return os.getpid()
+
+
+def measure(model, folder, backend, ranks):
+    settings = {"output": folder, "model": {"name": model}}
+    config = prefray.load_config(settings | {"trainer": {"backend": backend, "workers": ranks}})
+
+    def load():
+        trainers = Trainers(team, locate(str(model)), "fp32", 64, config)
+        trainers.prepare(64)
+        return trainers
+
+    with Staff(config).hire("trainer") as team:
+        pids = gather([actor.run(warm_up) for actor in team.actors])
+        trainers, loading = growth(pids, load)
+        _, exporting = growth(pids, trainers.call, Trainer.export, folder / "model")
+        trainers.step(random_pairs([(4, 4, 4)] * 4), np.zeros((4, 2), np.float32), 1e-4)
+        _, saving = growth(pids, trainers.call, Trainer.save, folder / "checkpoint")
+    print(f"{backend:10} {ranks:5} {loading:6.0f} {saving:6.0f} {exporting:6.0f}", flush=True)
+
+
+def main():
+    # Give freed memory back at once, so that one phase cannot hide in what another has left.
+    ALLOCATOR["GLIBC_TUNABLES"] = "glibc.malloc.mmap_threshold=65536"
+    with tempfile.TemporaryDirectory() as name, prefray.connected():
+        model = save_model(Path(name, "model"), **SHAPE)
+        print(f"The model has {(model / 'model.safetensors').stat().st_size >> 20} MiB of weights")
+        print("back end   ranks   load   save export  (MiB above the start of each)")
+        for backend in ("torch", "deepspeed"):
+            for ranks in (1, 2, 4):
+                with tempfile.TemporaryDirectory() as folder:
+                    measure(model, Path(folder), backend, ranks)
+
+
+if __name__ == "__main__":
+    main()

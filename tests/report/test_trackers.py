@@ -1,0 +1,59 @@
+import json
+import sys
+
+import pytest
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+from wandb.sdk.internal.datastore import DataStore
+
+import prefray
+from prefray.report.trackers import tracking
+from tests.helpers import read_metrics, text_rows
+
+
+def wandb_history(folder):
+    store, (file,) = DataStore(), folder.glob("wandb/offline-run-*/*.wandb")
+    store.open_for_scan(str(file))
+    for data in iter(store.scan_data, None):
+        if items := Record.FromString(data).history.item:
+            yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+
+
+def test_both_trackers_get_the_metrics_and_the_card_has_no_paths(config, model, tmp_path):
+    settings = config("trackers=[tensorboard, wandb]", "train.batch_size=2", "loss.type=simpo")
+    _, folder = prefray.train(settings, train_data=text_rows(6))
+    losses = [(line["step"], line["loss"]) for line in read_metrics(folder.parent)]
+    events = EventAccumulator(str(folder.parent / "tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, pytest.approx(event.value)) for event in events] == losses
+    assert [(line["step"], line["loss"]) for line in wandb_history(folder.parent)] == losses
+
+    card = (folder / "README.md").read_text()
+    assert yaml.safe_load(card.split("---")[1])["library_name"] == "transformers"
+    assert "Unexplained label noise: not determined" in card
+    assert "type: simpo" in card
+    assert not any(str(path) in card for path in (model, tmp_path))
+
+
+def test_tensorboard_forgets_what_came_after_the_checkpoint(config, tmp_path):
+    for done, steps in [(0, [1, 2, 3]), (1, [2, 3, 4])]:
+        with tracking(config("trackers=[tensorboard]"), tmp_path, tmp_path, done) as (log,):
+            for step in steps:
+                log({"step": step, "loss": done, "rewards/accuracies": None})
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")
+    assert [(event.step, event.value) for event in events] == [(1, 0), (2, 1), (3, 1), (4, 1)]
+
+
+@pytest.mark.parametrize(
+    ("extra", "override"),
+    [
+        ("wandb", "trackers=[wandb]"),
+        ("tensorboard", "trackers=[tensorboard]"),
+        ("deepspeed", "trainer.backend=deepspeed"),
+    ],
+)
+def test_a_missing_extra_gives_its_command(config, monkeypatch, tmp_path, extra, override):
+    monkeypatch.setitem(sys.modules, extra, None)
+    with pytest.raises(prefray.PrefrayError, match=rf'pip install ".\[{extra}\]"'):
+        prefray.train(config(override), train_data=text_rows(2))
+    assert not (tmp_path / "output").exists()

@@ -1,0 +1,68 @@
+"""The examples of the Python API, run as they are on a tiny model."""
+
+import json
+import math
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import ray
+
+from benchmarks.drill import live_actors
+from tests.helpers import read_metrics
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def example(model, tmp_path, monkeypatch, capsys):
+    def run(name, *overrides):
+        places = [f"model.name={model}", f"output={tmp_path}/out", f"cache_dir={tmp_path}/cache"]
+        tuning = ["model.precision=fp32", "train.learning_rate=3e-3"]
+        monkeypatch.chdir(ROOT)
+        monkeypatch.setattr(sys, "argv", [name, *places, *tuning, *overrides])
+        runpy.run_path(f"examples/api/{name}.py", run_name="__main__")
+        groups = ray.util.placement_group_table().values()
+        assert {group["state"] for group in groups} == {"REMOVED"}
+        assert live_actors() == {}
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_custom_loss(example, tmp_path):
+    example("custom_loss")
+    first, *_, last = (line["loss"] for line in read_metrics(tmp_path / "out"))
+    assert first == pytest.approx(1)
+    assert last < 0.5
+
+
+def test_early_stop(example, tmp_path):
+    shown = example("early_stop")
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    assert summary["stopped_early"]
+    assert f"Stopped after {summary['steps']} updates" in shown
+
+
+def test_beta_sweep_pays_for_the_reference_once(example):
+    assert re.findall(r"scored (\d+)", example("beta_sweep")) == ["48", "0", "0"]
+
+
+def test_custom_judge(example, tmp_path):
+    example("custom_judge")
+    scores = [line["online/score"] for line in read_metrics(tmp_path / "out")]
+    assert len(scores) == 4
+    assert max(scores) < 0
+
+
+def test_iterative_dpo_starts_each_round_level_with_its_reference(example, tmp_path):
+    shown = example("iterative_dpo")
+    starts = [float(loss) for loss in re.findall(r"pair 0: loss (\S+)", shown)]
+    assert starts == pytest.approx([math.log(2)] * 3, abs=1e-4)
+    assert (
+        len({(tmp_path / f"out/round-{n}/model.safetensors").read_bytes() for n in range(3)}) == 3
+    )
+    assert len((ROOT / "examples/api/iterative_dpo.py").read_text().splitlines()) < 40
