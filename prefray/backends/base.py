@@ -16,7 +16,7 @@ from prefray.model.load import DTYPES, Precision, mapped
 from prefray.model.locate import Located
 from prefray.model.memory import TokenBytes, estimate_token_bytes
 from prefray.model.probe import choose_scorer, specimen
-from prefray.model.score import LockstepScorer, PackedScorer, Scorer
+from prefray.model.score import LockstepScorer, PackedScorer, Scorer, decoder_layers
 from prefray.storage import Folder
 
 
@@ -92,6 +92,10 @@ class Root(nn.Module):
         dtype = DTYPES[policy.precision]
         self.why_plain = choose_scorer(specimen(model, dtype), policy.max_length)[1]
         self.token_bytes = estimate_token_bytes(model, dtype.itemsize)
+        layers = [sum(w.numel() for w in layer.parameters()) for layer in decoder_layers(model)]
+        outer, width = model.num_parameters() - sum(layers), dtype.itemsize
+        self.gathered_bytes = 2 * width * outer + (3 * width + 4) * max(layers, default=0)
+        """Whole during a pack: the embeddings, the head and two layers, with gradients."""
         self.model = policy.adapted(model)
 
     def make_scorer(self, chunks_head: bool) -> Scorer:

@@ -145,6 +145,7 @@ class Fsdp(Native):
         self.weights = dict(self.model.named_parameters())
         masters: dict[str, Tensor] = {n: w for n, w in self.weights.items() if w.requires_grad}
         super().__init__(masters, policy.config.train.weight_decay, ranks)
+        self.state_bytes += self.root.gathered_bytes
 
     def token_bytes(self) -> TokenBytes:
         return self.root.token_bytes
