@@ -10,7 +10,6 @@ import torch
 
 from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
-from prefray.cluster.team import Team
 from prefray.config import Config, ConfigLike, load_config
 from prefray.config.online import OnlineConfig
 from prefray.data.order import in_order
@@ -21,9 +20,8 @@ from prefray.driver.job import Job, prepare_job
 from prefray.driver.online.contest import Contest
 from prefray.driver.online.panel import Panel
 from prefray.driver.online.share import Shared
-from prefray.driver.staff import Staff
+from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
-from prefray.model.load import Precision
 from prefray.model.locate import Located, locate
 from prefray.model.objective import Guidance, Objective, Targets
 from prefray.online.judges.function import JudgeFunction
@@ -105,10 +103,14 @@ def on_pairs(job: Job, pairs: PairSet, saved: Located, staff: Staff) -> dict[str
         def scores(model: Located) -> Logps:
             team.refuse_unseen(model.folders, "the model")
             gpus = int(team.request.gpus)
-            gather(team.create(Reference, model, precision(job, team), job.longest_row, gpus))
+            gather(
+                team.create(
+                    Reference, model, precision_for(job.config, team), job.longest_row, gpus
+                )
+            )
             batches = in_order(pairs, BATCH_PAIRS * len(team.actors))
             return np.concatenate(
-                [Shared(team, score_rows, pairs.take(b)).result() for b in batches]
+                [Shared(team, Reference.score_rows, pairs.take(b)).result() for b in batches]
             )
 
         logps = scores(saved)
@@ -117,26 +119,19 @@ def on_pairs(job: Job, pairs: PairSet, saved: Located, staff: Staff) -> dict[str
     return pair_metrics(Objective(job.config.loss), torch.from_numpy(logps), targets)
 
 
-def score_rows(reference: Reference, pairs: list[Any]) -> list[Logps]:
-    return list(reference.score(pairs))
-
-
 def against_start(job: Job, saved: Located, staff: Staff) -> dict[str, Any]:
     assert job.generation
     with staff.hire("generator") as generators, staff.hire("judge") as judges:
         generators.refuse_unseen(saved.folders, "the model")
-        panel = Panel(generators, judges, job.generation, job.policy, precision(job, generators))
+        panel = Panel(
+            generators, judges, job.generation, job.policy, precision_for(job.config, generators)
+        )
         contest = Contest(panel, job.generation.held_out)
         gather(generators.call(Generator.read, saved))
         outcome = contest.hold()
     if outcome.metrics["win_rate"] is None:
         raise PrefrayError("the judge failed on every prompt, so there is no win rate")
     return outcome.metrics | {"samples": outcome.samples}
-
-
-def precision(job: Job, team: Team[Any]) -> Precision:
-    asked = job.config.model.precision
-    return team.sites[0].precision if asked == "auto" else asked
 
 
 def epsilon(config: Config) -> float:

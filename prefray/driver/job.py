@@ -1,6 +1,6 @@
 """Everything that can be read and checked before Ray starts or any weights load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +18,6 @@ from prefray.data.prepare import Preparer, split_by_prompt
 from prefray.data.prompts import PromptPreparer
 from prefray.driver.online.plan import Generation, counting_prompts, prepare_generation
 from prefray.errors import PrefrayError
-from prefray.losses import LOSSES
 from prefray.model.locate import Located, locate
 from prefray.online.judges.function import JudgeFunction
 
@@ -111,10 +110,9 @@ def prepare_job(
         raise PrefrayError("judge= has no effect without the section online or eval.win_rate")
 
     policy = locate_policy(config)
-    reference = None if LOSSES[config.loss.type].reference_free else policy
-    if config.reference.name:
-        reference = locate(config.reference.name, trusted=config.model.trust_remote_code)
-    shapes = [model.config().get_text_config() for model in {policy, reference or policy}]
+    reference = locate_reference(config, policy)
+    models = {policy, reference or policy}
+    size = min(model.config().get_text_config().vocab_size for model in models)
     tokenizer = policy.tokenizer()
     if (
         reference
@@ -122,9 +120,7 @@ def prepare_job(
         and reference.tokenizer().get_vocab() != tokenizer.get_vocab()
     ):
         raise PrefrayError(f"the reference {reference.name} has another vocabulary than the policy")
-    positions = (getattr(shape, "max_position_embeddings", None) or 0 for shape in shapes)
-    limits = [limit for limit in positions if limit > 0]
-    max_length = min([data.max_length, *limits])
+    max_length = length_limit(config, models)
 
     preparer = Preparer(data, tokenizer, max_length, cache_folder(config))
     if online := config.online:
@@ -135,9 +131,8 @@ def prepare_job(
     def usable(purpose: str) -> tuple[PairSet, dict[str, Any]]:
         read = preparer.read(getattr(data, purpose), purpose, given[purpose])
         report = account(read, tokenizer)
-        refuse_losses(report, data.max_skipped, model_limits=max_length in limits)
-        largest, size = read.pairs.column("largest_id").max(), min(s.vocab_size for s in shapes)
-        if largest >= size:
+        refuse_losses(report, data.max_skipped, model_limits=max_length in positions(models))
+        if (largest := read.pairs.column("largest_id").max()) >= size:
             raise PrefrayError(f"the tokenizer gives the id {largest}; the model has only {size}")
         return read.pairs, report
 
@@ -175,6 +170,23 @@ def locate_policy(config: Config) -> Located:
             " remove them from model.lora"
         )
     return policy
+
+
+def locate_reference(config: Config, policy: Located) -> Located | None:
+    if config.reference.name:
+        return locate(config.reference.name, trusted=config.model.trust_remote_code)
+    return policy if config.uses_reference else None
+
+
+def length_limit(config: Config, models: Iterable[Located]) -> int:
+    return min([config.data.max_length, *positions(models)])
+
+
+def positions(models: Iterable[Located]) -> list[int]:
+    """The limits of those models that have one."""
+    shapes = (model.config().get_text_config() for model in models)
+    limits = (getattr(shape, "max_position_embeddings", None) or 0 for shape in shapes)
+    return [limit for limit in limits if limit > 0]
 
 
 def cache_folder(config: Config) -> Path | None:

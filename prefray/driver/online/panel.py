@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from prefray.cluster.actor import gather
 from prefray.cluster.team import Team
+from prefray.config.online import GenerationConfig
 from prefray.data.prompts import Prompt
 from prefray.driver.online.plan import Generation
 from prefray.driver.online.share import Shared
@@ -13,6 +14,7 @@ from prefray.model.load import Precision
 from prefray.model.locate import Located
 from prefray.online.engines.base import Sample
 from prefray.online.verdict import Case, Verdict
+from prefray.online.writer import Writer
 from prefray.roles.generator import Generator
 from prefray.roles.judge import Judge
 
@@ -28,22 +30,17 @@ class Panel:
     ) -> None:
         """Returns once the judges are ready, and the generators hold `model`."""
         self.generators, self.judges, self.writer = generators, judges, plan.writer
-        generators.refuse_unseen(model.folders, "the model")
         judging = judges.create(Judge, plan.judge, precision)
-        settings = (model, precision, plan.longest_row, plan.writer.config)
         if 0 < generators.request.gpus < 1:
             gather(judging)
-            for actor in generators.actors:  # vLLM measures the GPU, which must hold still.
-                actor.create(Generator, *settings, shares_gpu=True).result()
-        else:
-            gather(judging + generators.create(Generator, *settings))
+        start_generators(generators, model, precision, plan.longest_row, plan.writer.config)
+        gather(judging)
         self.engine: str = generators.actors[0].call(attrgetter("engine_name")).result()
 
     def write(
         self, prompts: Sequence[Prompt], samples: int, *occasion: int
     ) -> Shared[list[Sample]]:
-        generate = partial(Generator.generate, sampling=self.writer.sampling)
-        return Shared(self.generators, generate, self.writer.requests(prompts, samples, *occasion))
+        return write(self.generators, self.writer, prompts, samples, *occasion)
 
     def judge(
         self, prompts: Sequence[Prompt], replies: Sequence[Sequence[Sample]]
@@ -53,3 +50,27 @@ class Panel:
             for prompt, samples in zip(prompts, replies, strict=True)
         ]
         return cases, Shared(self.judges, Judge.judge, cases)
+
+
+def start_generators(
+    team: Team[Generator],
+    model: Located,
+    precision: Precision,
+    max_length: int,
+    settings: GenerationConfig,
+) -> None:
+    team.refuse_unseen(model.folders, "the model")
+    if 0 < team.request.gpus < 1:
+        for actor in team.actors:  # vLLM measures a shared GPU, on which nothing else may load.
+            actor.create(
+                Generator, model, precision, max_length, settings, shares_gpu=True
+            ).result()
+    else:
+        gather(team.create(Generator, model, precision, max_length, settings))
+
+
+def write(
+    team: Team[Generator], writer: Writer, prompts: Sequence[Prompt], samples: int, *occasion: int
+) -> Shared[list[Sample]]:
+    generate = partial(Generator.generate, sampling=writer.sampling)
+    return Shared(team, generate, writer.requests(prompts, samples, *occasion))

@@ -27,8 +27,8 @@ class Relay:
         """The number of updates that the generators' weights have had, or None if they rest."""
         ranks = trainers.team
         trainers.wait([actor.run(drop_links) for actor in ranks.actors])
-        self.routes = routes(*(list(map(gpu_of, team.sites)) for team in (ranks, generators)))
-        for route in self.routes:
+        gather([actor.run(drop_links) for actor in generators.actors])
+        for route in routes(*(list(map(gpu_of, team.sites)) for team in (ranks, generators))):
             members: list[Actor[Any]] = [ranks.actors[route.rank]]
             members += [generators.actors[index] for index in route.generators]
             meeting = trainers.wait([members[0].run(host_meeting)])
