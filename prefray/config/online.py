@@ -21,8 +21,8 @@ from prefray.config.data import Sources
 
 LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?")
 JUDGE_SETTINGS = {
-    "function": ("path", "options"),
-    "classifier": ("name", "label"),
+    "function": ("path", "options", "gpus"),
+    "classifier": ("name", "label", "gpus"),
     "llm": (
         "name",
         "url",
@@ -71,6 +71,8 @@ class JudgeConfig(RoleConfig):
     """llm: seconds allowed for one request."""
     retries: NonNegativeInt = 2
     """llm: further tries of a request that times out or is turned away for the moment."""
+    gpus: NonNegativeInt | None = None
+    """For each worker. By default a classifier gets one or a share of one, and a function none."""
     max_failures: PositiveInt = 3
     """Stop the run after this many batches in a row in which every judgement failed."""
 

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel
 
 from prefray.data.pairs import Ids
-from prefray.errors import PrefrayError
+from prefray.errors import PrefrayError, explained
 from prefray.model.export import Weights
 from prefray.model.probe import InFp32, agree
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
@@ -36,7 +36,8 @@ class TransformersEngine(Engine):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         replies: dict[int, list[Sample]] = {}
         for wave in waves(requests, self.wave_tokens):
-            written = write(self.start, [requests[index] for index in wave], sampling)
+            with explained("the generator is out of memory", torch.OutOfMemoryError):
+                written = write(self.start, [requests[index] for index in wave], sampling)
             replies.update(zip(wave, written, strict=True))
         return [replies[index] for index in range(len(requests))]
 
