@@ -68,7 +68,7 @@ def three_nodes(**head):
 
 
 def add_node(cluster, name):
-    cluster.add_node(num_cpus=1, object_store_memory=80 << 20, labels={"name": name})
+    return cluster.add_node(num_cpus=1, object_store_memory=80 << 20, labels={"name": name})
 
 
 def live_actors():

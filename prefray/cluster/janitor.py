@@ -29,7 +29,9 @@ def swept_folder() -> Iterator[Path]:
 
 def watch(folder: str, driver: int) -> None:
     started: set[psutil.Process] = set()
-    while not select.select([sys.stdin], [], [], 0.5)[0]:
+    pause = 0.3
+    while not select.select([sys.stdin], [], [], pause)[0]:
+        pause = min(1.1 * pause, 10)  # Ray starts its processes early, and each look has a cost.
         with suppress(psutil.Error):
             for child in psutil.Process(driver).children():
                 with suppress(psutil.Error):

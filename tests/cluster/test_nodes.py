@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -25,9 +25,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def nodes():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    with three_nodes(include_dashboard=True, dashboard_port=port) as cluster:
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        port, agent = a.getsockname()[1], b.getsockname()[1]
+    ports = {"dashboard_port": port, "dashboard_agent_listen_port": agent}
+    with three_nodes(include_dashboard=True, **ports) as cluster:
         cluster.dashboard = f"http://127.0.0.1:{port}"
         yield cluster
 
@@ -134,12 +135,14 @@ def test_an_autoscaling_cluster_is_waited_for_within_what_it_can_have(nodes, con
         staff = Staff(config("trainer.labels.name=late"))
     finally:
         report()
-    arrival = threading.Timer(3, add_node, (nodes, "late"))
-    arrival.start()
-    with staff.hire("trainer") as team:
-        arrival.join()
-        (late,) = (n for n in nodes.worker_nodes if n.node_id == team.sites[0].node)
-        assert "Waiting up to 900 s for room for 1 trainer" in capfd.readouterr().err
+    with ThreadPoolExecutor() as pool:
+        hiring, shown = pool.submit(staff.hire, "trainer"), ""
+        while "Waiting up to 900 s for room for 1 trainer" not in shown and not hiring.done():
+            shown += capfd.readouterr().err
+            time.sleep(0.1)
+        late = add_node(nodes, "late")
+    with hiring.result() as team:
+        assert team.sites[0].node == late.node_id
     nodes.remove_node(late)
 
 
