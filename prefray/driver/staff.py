@@ -19,7 +19,8 @@ def wants(config: Config) -> list[Want]:
     if generation := config.generation:
         spans, judge = generation.tensor_parallel, generation.judge
         found.append(Want("generator", generation, spans if spans > 1 else None))
-        found.append(Want("judge", judge, None if judge.type == "classifier" else 0))
+        gpus = judge.gpus if judge.type == "classifier" else judge.gpus or 0
+        found.append(Want("judge", judge, gpus))
     return found
 
 
