@@ -90,10 +90,12 @@ class Loss:
     """The loss compares the policy's mean log-probabilities a token, with no reference."""
     log_of_mean: bool = False
     """An update's loss is -log(-mean) of the pairs' values, where others take the mean."""
+    adaptive: bool = False
+    """The noise model weighs and reverses labels; see noise/recipe.py."""
 
 
 LOSSES = {
-    "auto": Loss(dpo),
+    "auto": Loss(dpo, adaptive=True),
     "dpo": Loss(dpo),
     "cdpo": Loss(cdpo, epsilon="auto"),
     "ipo": Loss(ipo, epsilon=0.0),

@@ -20,32 +20,52 @@ class Columns(Section):
     """A file's own names for prefray's columns."""
 
     prompt: Name | list[Name] | None = None
-    """Several are joined, with a blank line between them."""
+    """The prompt. Several are joined, with a blank line between them."""
     system: Name | None = None
+    """A system message."""
     tools: Name | None = None
+    """The tools that the chat template lists."""
     chosen: Name | None = None
+    """The better reply."""
     rejected: Name | None = None
+    """The worse reply."""
     score_chosen: Name | None = None
+    """The better reply's score. Equal scores make a tie."""
     score_rejected: Name | None = None
+    """The worse reply's score."""
     response_a: Name | None = None
+    """The first of two replies that a vote decides between."""
     response_b: Name | None = None
+    """The second of them."""
     vote: Name | None = None
+    """Which of the two won."""
     responses: Name | None = None
+    """A list of replies, of which every two make a pair."""
     scores: Name | None = None
+    """A score for each of those."""
     soft_label: Name | None = None
+    """The chance that the first reply is the better one."""
     weight: Name | None = None
+    """The pair's weight in the loss."""
     annotator: Name | None = None
+    """Who gave the label. Each annotator gets a flip rate."""
     votes: dict[str, Share] = {}
     """For each value of the vote column, the chance that `response_a` is the better."""
 
 
 class Source(Section):
     path: Name
+    """A file, a folder, a glob, a URL or a hub id."""
     subset: Name | None = None
+    """A hub data set's configuration."""
     split: Name | None = None
+    """The split of a hub data set or a folder."""
     revision: Name | None = None
+    """A hub data set's branch, tag or commit."""
     weight: PositiveFloat | None = None
+    """This source's share of each epoch, relative to the others."""
     columns: Columns | None = None
+    """In place of `data.columns`, for this source."""
 
 
 Sources = Annotated[list[Source], BeforeValidator(as_sources)]
@@ -53,13 +73,21 @@ Sources = Annotated[list[Source], BeforeValidator(as_sources)]
 
 class DataConfig(Section):
     train: Sources = []
+    """One source or a list of them, each a path or a section."""
     eval: Sources = []
+    """Held-out pairs, given likewise."""
     eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Hold out this share of `data.train`, by prompt, in place of `data.eval`."""
     columns: Columns = Columns()
+    """The file's own names for prefray's columns."""
     chat_template: bool = False
+    """Render plain strings and transcripts as a chat."""
     max_length: Annotated[int, Field(ge=2)] = 1024
+    """The most tokens of a prompt with one reply."""
     max_skipped: Share = 0.2
+    """Stop if more than this share of the rows give no pair."""
     shuffle: bool = True
+    """Draw the pairs in a new order each epoch."""
 
     @model_validator(mode="after")
     def consistent(self) -> Self:

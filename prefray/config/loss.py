@@ -1,8 +1,8 @@
 """The `loss` and `noise` sections."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from prefray.config.base import Section
 from prefray.losses import LOSSES
@@ -10,11 +10,17 @@ from prefray.losses import LOSSES
 
 class LossConfig(Section):
     type: str = "auto"
+    """`auto`, `dpo`, `cdpo`, `ipo`, `rdpo`, `drdpo`, `hinge` or `simpo`."""
     beta: PositiveFloat = 0.1
+    """Scales log-ratios into margins. Higher keeps the policy nearer to the reference."""
     epsilon: float | Literal["auto"] | None = None
+    """The flip rate for `cdpo`, `rdpo` (both default to `auto`, the estimate) and `ipo` (0)."""
     gamma: NonNegativeFloat | None = None
+    """The margin that `simpo` asks for; 0.5 by default."""
     sft_weight: NonNegativeFloat = 0.0
+    """Adds this multiple of the chosen reply's negative log-probability a token."""
     length_average: bool = False
+    """Divide each log-ratio by its reply's scored tokens."""
 
     @field_validator("type")
     @classmethod
@@ -51,3 +57,6 @@ class LossConfig(Section):
 
 class NoiseConfig(Section):
     correct_length_bias: bool = False
+    """Learn the labels' taste for length apart from the policy, which then need not share it."""
+    folds: Annotated[int, Field(ge=2, le=20)] = 3
+    """How many models `prefray audit` trains, each without one part of the data."""

@@ -12,6 +12,7 @@ from prefray.data.pairs import Pair, Reply
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Input
 from prefray.data.table import key
+from prefray.data.votes import votes
 from prefray.errors import PrefrayError, name_rows
 
 LISTED_ROWS = 1000
@@ -61,22 +62,14 @@ def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
 
 def remarks(pairs: PairSet) -> dict[str, NDArray[np.bool_]]:
     """What is worth knowing about pairs that are trained on."""
-    prompt, chosen, rejected = (
-        pairs.column(f"{part}_key") for part in ("prompt", "chosen", "rejected")
-    )
-    keys = np.stack([prompt, np.minimum(chosen, rejected), np.maximum(chosen, rejected)], axis=1)
-    _, firsts, groups = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    repeated = firsts[groups] != np.arange(len(pairs))
-    tied = pairs.column("label") == 0.5
-    leanings = np.where(chosen < rejected, 1, -1) * ~tied
-    disputed = np.isin(groups, groups[leanings > 0]) & np.isin(groups, groups[leanings < 0])
+    found = votes(pairs)
     return {
         "older turns dropped": pairs.column("prompt_cut"),
         "reply cut": pairs.column("reply_cut"),
-        "empty prompt": prompt == key([]),
-        "tie": tied,
-        "duplicate": repeated & ~disputed,
-        "contradictory duplicate": repeated & disputed,
+        "empty prompt": pairs.column("prompt_key") == key([]),
+        "tie": found.leanings == 0,
+        "duplicate": ~found.first & ~found.disputed,
+        "contradictory duplicate": ~found.first & found.disputed,
     }
 
 

@@ -30,6 +30,7 @@ class Preference:
     label: float = 1.0
     weight: float = 1.0
     template_options: dict[str, Any] = field(default_factory=dict)
+    annotator: str | None = None
 
     def with_label(self, label: float) -> "Preference":
         """`label` is the chance that `chosen` is better; the likelier winner ends up chosen."""

@@ -28,6 +28,7 @@ ALIASES = {
     "vote": ["winner", "preference", "choice", "preferred", "label"],
     "responses": ["replies", "completions", "generations", "answers"],
     "scores": ["ratings", "rewards"],
+    "annotator": ["annotator_id", "worker_id", "rater", "rater_id", "labeler", "labeller"],
 }  # fmt: skip
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 PROMPTS_ALONE = "prompts alone"
@@ -105,7 +106,7 @@ class Recogniser:
             raise BadRow(f"the column {min(twins)} is there twice")
 
     def complete(self, row: Row, candidate: Candidate) -> Preference | Unusable:
-        """Add what any form may have: a system line, history, tools, a soft label, a weight."""
+        """Add what any form may have: a system line, history, tools, a label, a weight, a name."""
         weight = fields.number(row.get("weight"), "weight")
         label = fields.number(row.get("soft_label"), "soft_label")
         if weight is not None and not 0 <= weight <= 1e30:
@@ -133,8 +134,11 @@ class Recogniser:
         system = fields.text(row.get("system"), "system")
         if system.strip() and found.prompt[0]["role"] != "system":
             found = replace(found, prompt=[say("system", system), *found.prompt])
-        if weight or options:
-            found = replace(found, weight=weight or 1.0, template_options=options)
+        annotator = annotator_of(row)
+        if weight or options or annotator:
+            found = replace(
+                found, weight=weight or 1.0, template_options=options, annotator=annotator
+            )
         return found.with_label(label)
 
 
@@ -154,6 +158,16 @@ def refuse_rival_prompts(row: Row, prompt: str) -> None:
                 f"the column {name} could be the prompt too, or a part of it. In"
                 " data.columns.prompt, name the one to use, or list those to join"
             )
+
+
+def annotator_of(row: Row) -> str | None:
+    """A list names the several people behind one label, which is then no one person's."""
+    value = row.get("annotator")
+    if isinstance(value, list | tuple | dict):
+        return None
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # A table with a gap in a column of numbers turns 7 into 7.0.
+    return fields.text(value, "annotator").strip() or None
 
 
 def is_alpaca(row: Row) -> bool:

@@ -15,6 +15,7 @@ from prefray.data.parallel import parallel_map
 from prefray.data.preference import Preference, Unusable
 from prefray.data.recognise import Recogniser
 from prefray.data.sources import Part
+from prefray.data.text import written
 from prefray.data.tokenise import Tokenised, Tokeniser
 from prefray.errors import PrefrayError
 
@@ -33,6 +34,8 @@ SCHEMA = pa.schema(
         "largest_id": pa.int32(),
         "label": pa.float64(),
         "weight": pa.float64(),
+        "annotator": pa.string(),
+        "text": pa.large_string(),  # As data/text.py writes it, before any cut.
         "prompt_cut": pa.bool_(),
         "reply_cut": pa.bool_(),
         # Hashes of the text before any cut, by which repeats are found.
@@ -130,6 +133,8 @@ def line(entry: Entry, pair: Tokenised | Unusable) -> dict[str, Any]:
         "largest_id": int(ids.max()),
         "label": preference.label,
         "weight": preference.weight,
+        "annotator": preference.annotator,
+        "text": written(preference),
         "prompt_cut": pair.prompt_cut,
         "reply_cut": pair.reply_cut,
         "prompt_key": key(preference.prompt),

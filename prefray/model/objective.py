@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from prefray.config import LossConfig
@@ -15,10 +16,35 @@ from prefray.losses import LOSSES, Comparison, LossFunction
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """A label is doubted by sigmoid(threshold - slope * margin), and loses that much weight."""
+
+    slope: float
+    thresholds: NDArray[np.float64]
+    reverse: float
+    """The share of the lost weight that goes to the opposite label."""
+    kept: float
+    """The mean weight that remains. Dividing by it keeps Adam's steps from shrinking."""
+
+
+@dataclass(frozen=True)
 class Guidance:
     """What the driver knows of the labels' noise, for one batch."""
 
     epsilon: float = 0.0
+    offsets: NDArray[Any] | None = None
+    """Added to each margin inside the loss."""
+    trust: NDArray[np.float64] | None = None
+    """Multiplies each weight. A negative one reverses its label."""
+    doubt: Doubt | None = None
+
+    def sets_aside(self, margins: NDArray[np.float32]) -> NDArray[np.bool_]:
+        """The labels that keep less than half of their weight, or that are reversed."""
+        signs = np.ones(len(margins)) if self.trust is None else np.sign(self.trust)
+        if not self.doubt:
+            return signs < 0
+        doubted: NDArray[np.bool_] = self.doubt.slope * signs * margins < self.doubt.thresholds
+        return doubted | (signs < 0)
 
 
 UNGUIDED = Guidance()
@@ -32,13 +58,25 @@ class Targets:
     lengths: Tensor
     labels: Tensor
     weights: Tensor
+    offsets: Tensor
+    thresholds: Tensor
     epsilon: float
+    doubt: Doubt | None
 
     @classmethod
     def of(cls, pairs: Iterable[Pair], reference: Logps, guidance: Guidance = UNGUIDED) -> Self:
         facts = [(*pair.lengths, pair.label, pair.weight) for pair in pairs]
         table = torch.from_numpy(np.hstack([reference, facts], dtype=np.float32))
-        return cls(table[:, :2], table[:, 2:4], table[:, 4], table[:, 5], guidance.epsilon)
+        labels, weights, doubt = table[:, 4], table[:, 5], guidance.doubt
+
+        def column(values: NDArray[Any] | None) -> Tensor:
+            return torch.zeros_like(labels) if values is None else torch.tensor(values).float()
+
+        if guidance.trust is not None:
+            trust = column(guidance.trust)
+            labels, weights = torch.where(trust < 0, 1 - labels, labels), weights * trust.abs()
+        guided = column(guidance.offsets), column(doubt.thresholds if doubt else None)
+        return cls(table[:, :2], table[:, 2:4], labels, weights, *guided, guidance.epsilon, doubt)
 
     def take(self, members: list[int], device: torch.device) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -63,12 +101,24 @@ class Objective:
     def terms(self, logps: Tensor, targets: Targets) -> Tensor:
         """Each pair's weighted loss. A soft label mixes the pair with its mirror image."""
         comparison = self.compare(logps, targets)
+        shares = self.shares(comparison.margin.detach(), targets)
+        shifted = comparison.chosen + targets.offsets / comparison.beta
+        comparison = replace(comparison, chosen=shifted)
         sides = [self.function(comparison), self.function(comparison.flipped())]
         if getattr(sides[0], "shape", None) != targets.labels.shape:
             raise PrefrayError("a loss must return a tensor with one value for each pair")
         losses = torch.stack(sides, dim=1) - self.config.sft_weight * logps / targets.lengths
-        shares = torch.stack([targets.labels, 1 - targets.labels], dim=1)
         return targets.weights * (shares * losses).sum(1)
+
+    def shares(self, margins: Tensor, targets: Targets) -> Tensor:
+        """How much of each pair counts as it stands, and how much reversed."""
+        shares = torch.stack([targets.labels, 1 - targets.labels], dim=1)
+        if not (doubt := targets.doubt) or self.function is not self.loss.function:
+            return shares
+        support = doubt.slope * margins * (targets.labels - 0.5).sign()
+        lost = (targets.thresholds - support).sigmoid()[:, None]
+        doubted = ((1 - lost) * shares + doubt.reverse * lost * shares.flip(1)) / doubt.kept
+        return torch.where(targets.thresholds.isfinite()[:, None], doubted, shares)
 
     def reduce(self, terms: Tensor, targets: Targets) -> tuple[float, float]:
         """The loss of a whole update, and what the gradient of `terms.sum()` is divided by."""

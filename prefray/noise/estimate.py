@@ -1,24 +1,66 @@
-"""Estimate the share of flipped labels, from margins taken before training on each prompt.
+"""Estimate the share of flipped labels from held-out margins.
 
-Such a margin is a held-out prediction. A label agrees with a scaled margin u with the chance
-e + (1 - 2e) sigmoid(a u). The posterior of e is found on a grid, with the slope a summed out.
+A label agrees with a scaled margin u with the chance e + (1 - 2e) sigmoid(a u). The posterior of e
+is found on a grid, with the slope a summed out.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.data.pairset import Indices, PairSet
+Floats = NDArray[np.float64]
+Bins = NDArray[np.uint8]
 
 RATES = np.arange(49) / 100
 SLOPES = np.geomspace(0.25, 32, 29)
 EDGES = np.linspace(-4, 4, 65)
-AGREEMENT = 1 / (1 + np.exp(-np.outer(SLOPES, (EDGES[:-1] + EDGES[1:]) / 2)))
-LOG_LIKELIHOOD = np.log(RATES[:, None, None] + (1 - 2 * RATES[:, None, None]) * AGREEMENT)
-DECAY_PER_PAIR = 0.8 ** (1 / 32)
-REFIT_PAIRS = 256
+BINS = len(EDGES) - 1
 WIDEST_INTERVAL = 0.2
+HIGHEST_CREDIBLE = 0.42
+
+
+def sigmoid(x: Any) -> Floats:
+    result: Floats = np.exp(-np.logaddexp(0, -x))
+    return result
+
+
+def logit(p: Any) -> Floats:
+    result: Floats = np.log(p / (1 - p))
+    return result
+
+
+def root_mean_square(values: NDArray[Any]) -> float:
+    """Never zero, so that it can divide."""
+    return float(np.sqrt(np.square(values, dtype=float).sum() / max(1, len(values)))) or 1.0
+
+
+AGREEMENT = 1 / (1 + np.exp(-np.outer(SLOPES, (EDGES[:-1] + EDGES[1:]) / 2)))
+
+
+def log_likelihoods(gained: Floats, lost: Floats) -> Floats:
+    """Of one label, by rate, slope and bin, where a reply can gain a vote or lose one by error."""
+    gained, lost = gained[..., None, None], lost[..., None, None]
+    return np.log(gained * (1 - AGREEMENT) + (1 - lost) * AGREEMENT)
+
+
+LOG_LIKELIHOOD = log_likelihoods(RATES, RATES)
+
+
+def binned(scaled: NDArray[Any]) -> Bins:
+    return np.digitize(scaled, EDGES[1:-1]).astype(np.uint8)
+
+
+def normalised(log_weights: Floats) -> Floats:
+    weights: Floats = np.exp(log_weights - log_weights.max())
+    return weights / weights.sum()
+
+
+def interval(rates: Floats, posterior: Floats) -> dict[str, float]:
+    """The median, and the ends of the central 95%."""
+    places = np.searchsorted(posterior.cumsum() / posterior.sum(), [0.5, 0.025, 0.975])
+    return dict(zip(("epsilon", "low", "high"), rates[places].tolist(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -26,45 +68,38 @@ class Estimate:
     epsilon: float
     low: float
     high: float
-    """`low` to `high` is the 95% interval."""
-    determined: bool
-
-
-def fit(bins: NDArray[np.uint8]) -> Estimate:
-    log_posterior = LOG_LIKELIHOOD @ np.bincount(bins, minlength=len(EDGES) - 1)
-    cumulative = np.exp(log_posterior - log_posterior.max()).sum(1).cumsum()
-    quantiles = np.searchsorted(cumulative / cumulative[-1], [0.5, 0.025, 0.975])
-    median, low, high = RATES[quantiles].tolist()
-    # A model that has learned nothing yet looks like labels that are all noise.
-    determined = high - low <= WIDEST_INTERVAL and high < RATES[-1].item()
-    return Estimate(median, low, high, determined and len(bins) > 0)
-
-
-class FlipRate:
-    def __init__(self, pairs: PairSet) -> None:
-        prompts, self.prompt_of = np.unique(pairs.column("prompt_key"), return_inverse=True)
-        self.trained = np.zeros(len(prompts), bool)
-        self.hard = pairs.column("label") == 1
-        self.squares = self.mass = 0.0
-        self.bins = np.zeros(0, np.uint8)
-        self.estimate = fit(self.bins)
+    pairs: int
+    slope: float
+    """The likeliest one at `epsilon`."""
+    posterior: list[float]
+    """The chance of each of `RATES`."""
 
     @property
-    def epsilon(self) -> float:
-        """What `loss.epsilon: auto` uses."""
-        return self.estimate.epsilon if self.estimate.determined else 0.0
+    def determined(self) -> bool:
+        # A model that has learned nothing yet looks like labels that are all noise.
+        return round(self.high - self.low, 2) <= WIDEST_INTERVAL and self.high < RATES[-1].item()
 
-    def observe(self, batch: Indices, margins: NDArray[np.float32]) -> None:
-        prompts, firsts = np.unique(self.prompt_of[batch], return_index=True)
-        unseen = margins[firsts[~self.trained[prompts] & self.hard[batch[firsts]]]]
-        self.trained[prompts] = True
-        if not unseen.any():
-            return
-        decay = DECAY_PER_PAIR ** len(unseen)
-        self.squares = decay * self.squares + (1 - decay) * np.square(unseen, dtype=float).mean()
-        self.mass = decay * self.mass + (1 - decay)
-        scaled = unseen / np.sqrt(self.squares / self.mass)
-        before = len(self.bins)
-        self.bins = np.append(self.bins, np.digitize(scaled, EDGES[1:-1]).astype(np.uint8))
-        if len(self.bins) // REFIT_PAIRS > before // REFIT_PAIRS:
-            self.estimate = fit(self.bins[len(self.bins) // 3 :])
+    @property
+    def shows_noise(self) -> bool:
+        """Some labels are flipped, and the model has learned enough to say which."""
+        return self.low > 0 and self.high <= HIGHEST_CREDIBLE
+
+    def brief(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("epsilon", "low", "high", "determined")}
+
+
+def fit(bins: Bins) -> Estimate:
+    joint = normalised(LOG_LIKELIHOOD @ np.bincount(bins, minlength=BINS))
+    posterior = joint.sum(1)
+    found = interval(RATES, posterior)
+    slope = SLOPES[joint[np.searchsorted(RATES, found["epsilon"])].argmax()].item()
+    return Estimate(**found, pairs=len(bins), slope=slope, posterior=posterior.round(6).tolist())
+
+
+def threshold(log_odds: Floats, share: float) -> float:
+    """The c at which sigmoid(c - log_odds) averages `share`."""
+    low, high = log_odds.min() + logit(share), log_odds.max() + logit(share)
+    for _ in range(20):
+        middle = (low + high) / 2
+        low, high = (middle, high) if sigmoid(middle - log_odds).mean() < share else (low, middle)
+    return float(middle)

@@ -1,7 +1,7 @@
 """What the driver knows of the labels' noise, and how it guides each update."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,47 +10,125 @@ from numpy.typing import NDArray
 from prefray.config import Config
 from prefray.data.pairs import Pair
 from prefray.data.pairset import Indices, PairSet
+from prefray.losses import LOSSES
 from prefray.model.objective import Guidance
-from prefray.noise.estimate import Estimate, FlipRate
+from prefray.noise.estimate import root_mean_square
+from prefray.noise.evidence import Evidence
+from prefray.noise.findings import Findings
+from prefray.noise.labels import Labels, annotator_names
+from prefray.noise.length import offset_step
+from prefray.noise.recipe import Recipe, trust
+
+REFIT_PAIRS, REFIT_SHARE = 256, 0.01
+ONLINE_WINDOW = 6144
+PLAIN = ("trained", "offset", "ignored", "totals", "visits", "met", "aside")
 
 
 class NoiseModel:
     def __init__(self, config: Config, pairs: PairSet | None) -> None:
-        self.asked = config.loss.epsilon
-        self.rate = FlipRate(pairs) if pairs else None
+        """`pairs` is None for online training, which never leaves its first epoch."""
+        self.config, self.size = config, len(pairs) if pairs else 0
+        self.labels = Labels.of(pairs) if pairs else None
+        self.names = annotator_names(pairs) if pairs else []
+        self.evidence, self.recipe = Evidence(None if pairs else ONLINE_WINDOW), Recipe()
+        self.findings = Findings(self.evidence.in_use, self.names)
+        self.trained = 0
+        self.offset = 0.0
+        """What being the longer reply adds to a margin, by the labels' taste."""
+        self.ignored = 0
+        """How often a label was set aside."""
+        self.aside = np.zeros(self.size, bool)
+        """Whether each label was set aside when it last came up."""
+        self.met = np.zeros(self.size, bool)
+        self.totals, self.visits = np.zeros(self.size), np.zeros(self.size, np.int32)
+        """Of each pair's scaled margins, after the first third of the first epoch."""
+
+    @property
+    def first_epoch(self) -> bool:
+        return not self.size or self.trained < self.size
+
+    @property
+    def early(self) -> int:
+        """How many pairs come before the margins say much."""
+        train = self.config.train
+        return min(self.size, (train.max_steps or self.size) * train.batch_size) // 3
 
     def for_evaluation(self) -> Guidance:
-        estimated = self.rate.epsilon if self.rate else 0.0
-        return Guidance(estimated if self.asked == "auto" else self.asked or 0.0)
+        asked, estimate = self.config.loss.epsilon, self.findings.estimate
+        estimated = estimate.epsilon if estimate.determined else 0.0
+        return Guidance(estimated if asked == "auto" else asked or 0.0)
 
     def guide(self, indices: Indices, pairs: Sequence[Pair]) -> Guidance:
         """This may be asked again for the same batch, so it changes nothing."""
-        return self.for_evaluation()
+        return self.guidance(self.labels_of(indices, pairs))
+
+    def labels_of(self, indices: Indices, pairs: Sequence[Pair]) -> Labels:
+        return self.labels[indices] if self.labels else Labels.of_generated(pairs)
+
+    def guidance(self, labels: Labels) -> Guidance:
+        guidance = self.for_evaluation()
+        if self.config.noise.correct_length_bias:
+            guidance = replace(guidance, offsets=self.offset * labels.sides)
+        if LOSSES[self.config.loss.type].adaptive:
+            doubt = self.recipe.doubt(self.findings, labels, self.first_epoch)
+            guidance = replace(guidance, trust=trust(self.findings, labels), doubt=doubt)
+        return guidance
 
     def observe(
         self, indices: Indices, pairs: Sequence[Pair], margins: NDArray[np.float32]
     ) -> dict[str, Any]:
-        line = {} if self.asked is None else {"epsilon": self.for_evaluation().epsilon}
-        if self.rate:
-            self.rate.observe(indices, margins)
-        return line
+        """Take in the margins from before an update, and return values for its line."""
+        labels, loss, first_epoch = (
+            self.labels_of(indices, pairs),
+            self.config.loss,
+            self.first_epoch,
+        )
+        used = self.guidance(labels)
+        line: dict[str, Any] = {} if loss.epsilon is None else {"epsilon": used.epsilon}
+        aside = used.sets_aside(margins)
+        self.ignored += int(aside.sum())
+        if LOSSES[loss.type].adaptive:
+            line["noise/set_aside"] = float(aside.mean())
+        if used.offsets is not None:
+            line["noise/length_offset"] = self.offset
+            if first_epoch:  # Later, the policy has memorised what the offset would explain.
+                shares = np.array([pair.label for pair in pairs])
+                shifted = margins + used.offsets
+                self.offset += offset_step(loss, used.epsilon, shifted, shares, labels.sides)
+
+        self.evidence.add(labels, margins)
+        self.recipe.add(labels, margins)
+        if self.size:
+            self.met[indices], self.aside[indices] = True, aside
+            if self.trained >= self.early:
+                np.add.at(self.totals, indices, margins / root_mean_square(margins))
+                np.add.at(self.visits, indices, 1)
+        self.trained += len(margins)
+        due = self.evidence.waiting >= max(REFIT_PAIRS, REFIT_SHARE * self.evidence.settled)
+        if due or first_epoch != self.first_epoch:
+            self.evidence.settle()
+            self.findings = Findings(self.evidence.in_use, self.names)
+        return line | {f"noise/{k}": value for k, value in self.findings.estimate.brief().items()}
 
     def wants_margins(self, done_steps: int) -> bool:
-        """Must be false for this step once `review` has been called."""
         return False
 
     def review(self, margins: NDArray[np.float32]) -> None:
-        """Take in the present margins of all training pairs."""
+        """Unused."""
 
     def summary(self) -> dict[str, Any]:
-        return asdict(self.rate.estimate if self.rate else Estimate(0, 0, 0.48, False))
+        summary = self.findings.summary()
+        summary["length"]["offset"] = self.offset if self.config.noise.correct_length_bias else None
+        aside = int(self.aside.sum()) if self.size else self.ignored
+        return summary | {"set_aside": aside}
 
     def state_dict(self) -> dict[str, Any]:
-        if not (rate := self.rate):
-            return {}
-        kept = {name: getattr(rate, name) for name in ("trained", "squares", "mass", "bins")}
-        return kept | {"estimate": asdict(rate.estimate)}
+        parts = {"evidence": self.evidence.state_dict(), "recipe": self.recipe.state_dict()}
+        return parts | {name: getattr(self, name) for name in PLAIN}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.rate:
-            vars(self.rate).update(state | {"estimate": Estimate(**state["estimate"])})
+        for name in PLAIN:
+            setattr(self, name, state[name])
+        self.evidence.load_state_dict(state["evidence"])
+        self.recipe.load_state_dict(state["recipe"])
+        self.findings = Findings(self.evidence.in_use, self.names)

@@ -1,0 +1,131 @@
+"""How good are the labels? Each fold is judged by a model trained on the others."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefray.cluster.connect import connected
+from prefray.config import Config, ConfigLike, load_config
+from prefray.data.order import Order
+from prefray.driver.evaluate import margins
+from prefray.driver.identity import contents
+from prefray.driver.job import Job, prepare_job
+from prefray.driver.output import Output
+from prefray.driver.run import refuse_another_run
+from prefray.driver.session import Session
+from prefray.driver.source import Source
+from prefray.driver.supervise import Supervisor
+from prefray.errors import PrefrayError
+from prefray.noise.estimate import Floats, root_mean_square
+from prefray.noise.folds import assign_folds, cross_fitted
+from prefray.noise.suspects import suspects
+from prefray.report.console import say, status
+from prefray.report.describe import data_lines, length_line
+from prefray.report.noise import noise_lines
+from prefray.report.suspects import write_lines, write_sheet
+from prefray.storage import remove, staged
+
+LEAST_IN_SHEET = 50
+
+
+def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
+    """Estimate how noisy the labels are, and find those most likely wrong.
+
+    Writes suspects.jsonl, soft_labels.jsonl, relabel.csv and summary.json to the output folder,
+    and returns the summary. If the output holds a part of this same audit, goes on with it.
+
+    Args:
+        config: As for `train`. All of `data.train` is audited, and evaluation settings are unused.
+        train_data: A `datasets.Dataset` or a list of rows, in place of `data.train`.
+
+    Raises:
+        PrefrayError: For bad input, with a message that names the cause.
+    """
+    settings = without_evaluation(load_config(config))
+    output = Output(settings.output)
+    output.refuse_if_unsafe()
+    with output.opened():
+        with status("Preparing the data"):
+            job = prepare_job(settings, train_data)
+            # An audit cannot be made longer, as a run can.
+            found = contents(job, {}) | {"the command": f"audit, of {job.steps} updates"}
+        say(*data_lines(job.report))
+        folds = assign_folds(job.train, settings.noise.folds, settings.seed)
+        refuse_another_run(output, job, found)
+        output.record(job.config, found)
+        summary = conclude(job, output, cross_fit(job, output, folds))
+    agreed = summary["audit"]["agreement"]
+    say(
+        *([f"The held-out models agree with {agreed:.1%} of the labels"] * (agreed is not None)),
+        *noise_lines(summary["noise"], length_line(job.report)),
+        f"{summary['audit']['suspects']:,} labels are more likely wrong than right. See"
+        f" suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}",
+    )
+    return summary
+
+
+def without_evaluation(config: Config) -> Config:
+    if config.online:
+        raise PrefrayError("an audit needs labelled pairs, and an online run has only prompts")
+    data = config.data.model_copy(update={"eval": [], "eval_share": None})
+    return config.model_copy(update={"data": data, "eval": type(config.eval)()})
+
+
+def cross_fit(job: Job, output: Output, folds: NDArray[np.int64]) -> Floats:
+    """Each pair's held-out margin, scaled within its fold. A finished fold is kept on disk."""
+    names = [f"fold-{fold + 1}" for fold in range(job.config.noise.folds)]
+    if missing := [name for name in names if not (output.folder / f"{name}.json").exists()]:
+        with connected():
+            for name in missing:
+                say(f"Fold {names.index(name) + 1} of {len(names)}")
+                work = Output(f"{output.name.rstrip('/')}/{name}")
+                found = held_out_margins(job, work, folds == names.index(name))
+                output.write(f"{name}.json", {"margins": found.tolist()})
+                remove(work.folder)
+    scaled = np.zeros(len(folds))
+    for fold, name in enumerate(names):
+        found = np.array(output.read(f"{name}.json")["margins"])
+        scaled[folds == fold] = found / root_mean_square(found)
+    return scaled
+
+
+def held_out_margins(job: Job, output: Output, held: NDArray[np.bool_]) -> Floats:
+    def score(session: Session, _: Source) -> Floats:
+        assert session.state.eval
+        return margins(session, session.state.eval, "Scoring the fold").astype(float)
+
+    train = job.train.where(~held)
+    order = Order(train, job.config)
+    at_the_end = job.config.eval.model_copy(update={"every": order.steps})
+    config = job.config.model_copy(update={"eval": at_the_end})
+    job = replace(job, config=config, train=train, eval=job.train.where(held), order=order)
+    with output.opened():
+        supervisor = Supervisor(job, output)
+        output.record(config, {})
+        return supervisor.run(score)
+
+
+def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:
+    findings = cross_fitted(job.train, scaled)
+    ranked = suspects(job.train, scaled, findings, held_out=True)
+    likely = sum(suspect.score > 0.5 for suspect in ranked)
+    to_check = (suspect for suspect in ranked[: max(likely, LEAST_IN_SHEET)] if suspect.score)
+    in_order = sorted(ranked, key=lambda suspect: suspect.index)
+    with output.writing(), staged(output.folder) as folder:
+        write_lines(folder / "suspects.jsonl", (suspect.line() for suspect in ranked))
+        write_lines(folder / "soft_labels.jsonl", (suspect.softened() for suspect in in_order))
+        write_sheet(folder / "relabel.csv", (suspect.line() for suspect in to_check))
+    agrees = scaled[job.train.column("label") != 0.5] > 0
+    summary = {
+        "data": job.report,
+        "noise": findings.summary(),
+        "audit": {
+            "folds": job.config.noise.folds,
+            "agreement": float(agrees.mean()) if len(agrees) else None,
+            "suspects": likely,
+        },
+    }
+    output.write("summary.json", summary)
+    return summary

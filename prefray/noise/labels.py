@@ -1,0 +1,95 @@
+"""What is known of each label without a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from prefray.data.pairs import Pair
+from prefray.data.pairset import Indices, PairSet
+from prefray.data.votes import votes
+
+MOST_ANNOTATORS = 1000
+MOST_REPLIES = 16
+"""A prompt with more rows and replies than this is a template, such as "Write a review:"."""
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Each array has a value for each pair."""
+
+    units: NDArray[np.uint64]
+    """Once one pair of a unit is trained on, the others' margins are no longer held out."""
+    single: NDArray[np.bool_]
+    """The label is one vote for one reply: no tie, and no average."""
+    disputed: NDArray[np.bool_]
+    sides: NDArray[np.int8]
+    """1 where the winner is the longer reply, -1 where the shorter, and else 0."""
+    annotators: NDArray[np.int32]
+    """Places in `annotator_names`, or -1."""
+
+    @classmethod
+    def of(cls, pairs: PairSet) -> Self:
+        found, label, prompts = votes(pairs), pairs.column("label"), pairs.column("prompt_key")
+        column = pairs.table["annotator"].take(pairs.lines)
+        places = pc.index_in(column, pa.array(annotator_names(pairs), pa.string()))
+        annotators = places.fill_null(-1).to_numpy()
+        gaps = pairs.column("chosen_length") - pairs.column("rejected_length")
+        return cls(
+            np.where(has_template(pairs), found.groups.astype(np.uint64), prompts),
+            (label == 1) | (column.is_valid().to_numpy() & (label > 0.5)),
+            found.disputed,
+            (np.sign(gaps) * (label > 0.5)).astype(np.int8),
+            annotators,
+        )
+
+    @classmethod
+    def of_generated(cls, pairs: Sequence[Pair]) -> Self:
+        """A prompt comes back with new replies, which are judged anew: each pair is a unit."""
+        units = [
+            xxhash.xxh3_64_intdigest(
+                b"|".join([pair.prompt.tobytes(), *sorted(r.ids.tobytes() for r in pair.replies)])
+            )
+            for pair in pairs
+        ]
+        label = np.array([pair.label for pair in pairs])
+        gaps = [len(pair.chosen.ids) - len(pair.rejected.ids) for pair in pairs]
+        return cls(
+            np.array(units, np.uint64),
+            label == 1,
+            np.zeros(len(pairs), bool),
+            (np.sign(gaps) * (label > 0.5)).astype(np.int8),
+            np.full(len(pairs), -1, np.int32),
+        )
+
+    def __getitem__(self, which: Indices | NDArray[np.bool_]) -> Self:
+        return type(self)(**{name: values[which] for name, values in vars(self).items()})
+
+
+def annotator_names(pairs: PairSet) -> list[str]:
+    """Those with the most votes. Any others are pooled."""
+    counted = pairs.table["annotator"].take(pairs.lines).drop_null().value_counts()
+    busiest = np.argsort(-counted.field("counts").to_numpy(), kind="stable")[:MOST_ANNOTATORS]
+    return sorted(counted.field("values").take(busiest).to_pylist())
+
+
+def has_template(pairs: PairSet) -> NDArray[np.bool_]:
+    _, prompts = np.unique(pairs.column("prompt_key"), return_inverse=True)
+
+    def kinds(*columns: str) -> NDArray[Any]:
+        """For each prompt, how many different values it has in these columns."""
+        values = np.concatenate([pairs.column(name) for name in columns]).astype(np.uint64)
+        owners = np.tile(prompts, len(columns))
+        # Adding the prompt's number to a spread-out value makes one key of the two.
+        keys = values * np.uint64(0x9E3779B97F4A7C15) + owners.astype(np.uint64)
+        return np.bincount(owners[np.unique(keys, return_index=True)[1]])
+
+    common: NDArray[np.bool_] = (
+        np.minimum(kinds("row"), kinds("chosen_key", "rejected_key")) > MOST_REPLIES
+    )
+    return common[prompts]

@@ -1,0 +1,53 @@
+"""Each label's chance of being wrong, given a model's margins and any other votes on its pair."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prefray.data.pairset import PairSet
+from prefray.data.text import PARTS, readable, row_of
+from prefray.data.votes import votes
+from prefray.noise.estimate import Floats, logit, root_mean_square, sigmoid, threshold
+from prefray.noise.findings import Findings
+from prefray.noise.labels import Labels
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    pairs: PairSet
+    index: int
+    score: float
+    """The chance that the label names the worse reply."""
+
+    def cell(self, name: str) -> Any:
+        return self.pairs.table[name][int(self.pairs.lines[self.index])].as_py()
+
+    def line(self) -> dict[str, Any]:
+        row = row_of(self.pairs, self.index)
+        facts = {name: self.cell(name) for name in ("label", "annotator")}
+        texts = {part: readable(row[part]) for part in PARTS}
+        return {"row": self.cell("row"), "score": self.score, **facts, **texts}
+
+    def softened(self) -> dict[str, Any]:
+        """A row to train on, with the label that the score implies."""
+        label = self.cell("label")
+        soft = (1 - self.score) * label + self.score * (1 - label)
+        facts = {"soft_label": round(soft, 4), "weight": self.cell("weight")}
+        return {"row": self.cell("row"), **row_of(self.pairs, self.index), **facts}
+
+
+def suspects(pairs: PairSet, margins: Floats, findings: Findings, held_out: bool) -> list[Suspect]:
+    """Most suspect first. A margin is NaN where the model has not seen the pair."""
+    found, label, known = votes(pairs), pairs.column("label"), np.isfinite(margins)
+    rates = findings.rates(Labels.of(pairs).annotators)
+    # The log-odds that a label is right. A soft one says less than a hard one.
+    strengths = logit(label * (1 - rates) + (1 - label) * rates) * found.leanings
+    support = np.bincount(found.groups, strengths).astype(float)[found.groups] * found.leanings
+    support[known] += findings.estimate.slope * margins[known] / root_mean_square(margins[known])
+    judged = known & (found.leanings != 0)
+    if not held_out and judged.any():  # Training has pulled each margin toward its label.
+        support[judged] -= threshold(support[judged], rates[judged].mean())
+    support[found.leanings == 0] = np.inf  # A tie names no reply, so it names no worse one.
+    scores, order = sigmoid(-support).tolist(), np.argsort(support, kind="stable")
+    return [Suspect(pairs, index, scores[index]) for index in order.tolist()]
