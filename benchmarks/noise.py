@@ -1,0 +1,148 @@
+"""Compare `auto` with the other losses on labels that are flipped on purpose.
+
+    python benchmarks/noise.py DATA WORK [TASK ...]
+
+DATA holds rt-polarity.pos and rt-polarity.neg. Each run's result is kept in WORK, so the command
+goes on where it stopped. The tasks are those of noise_tasks.py; `smol` runs only when it is named.
+"""
+
+import argparse
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from noise_tables import OTHERS, print_tables
+from noise_tasks import TASKS, Rows, save_tiny_model
+
+import prefray
+from prefray.cluster.connect import connected
+from prefray.cluster.team import Team
+from prefray.driver.audit import audit
+from prefray.driver.staff import Staff
+
+EPOCHS, SEEDS, LENGTH_FLIPS = 3, (10, 11, 12), 0.4
+"""The recipe was developed on other seeds."""
+
+
+@contextmanager
+def warm_actors() -> Iterator[None]:
+    """Let all runs share their processes, whose imports take longer than a tiny run does."""
+    teams: dict[str, Team[Any]] = {}
+    hire, release = Staff.hire, Team.release
+
+    def rehire(staff: Staff, role: str) -> Team[Any]:
+        if role not in teams:
+            teams[role] = hire(staff, role)
+            stack.callback(release, teams[role])
+        return teams[role]
+
+    with ExitStack() as stack, patch.object(Staff, "hire", rehire), patch.object(Team, "release"):
+        yield
+
+
+class Bench:
+    def __init__(self, name: str, data: Path, work: Path) -> None:
+        self.name, self.task, self.work = name, TASKS[name], work
+        self.pairs = cache(lambda seed: self.task.make(np.random.default_rng(seed), data))
+
+    def model(self, seed: int) -> dict[str, str]:
+        if self.task.pretrained:
+            return {"name": self.task.pretrained}
+        folder = self.work / "models" / f"{self.name}-{seed}"
+        if not folder.exists():
+            texts = (text for rows in self.pairs(seed) for row in rows for text in row.values())
+            save_tiny_model(folder, texts, self.task.width, self.task.spread, seed)
+        return {"name": str(folder), "precision": "fp32"}
+
+    def run(self, loss: str, noise: float | str, seed: int, rate: float) -> dict[str, Any]:
+        """`loss` may be `audit`, or end in `+length` for the correction."""
+        path = self.work / f"{self.name}-{loss}-{noise}-{seed}-{rate}.json"
+        if not path.exists():
+            path.write_text(json.dumps(self.measure(loss, noise, seed, rate)))
+        return json.loads(path.read_text()) | {"loss": loss, "noise": noise, "seed": seed}
+
+    def measure(self, loss: str, noise: float | str, seed: int, rate: float) -> dict[str, Any]:
+        clean, test = self.pairs(seed)
+        rows, flipped = with_flips(clean, noise, seed)
+        output, kind = self.work / "run", loss.removesuffix("+length").replace("audit", "auto")
+        shutil.rmtree(output, ignore_errors=True)
+        config = {
+            "output": output,
+            "cache_dir": self.work / "cache",
+            "seed": seed,
+            "model": self.model(seed),
+            "loss": {"type": kind, "epsilon": noise if kind in ("cdpo", "rdpo") else None},
+            "noise": {"correct_length_bias": loss.endswith("+length")},
+            "train": {"epochs": EPOCHS, "learning_rate": rate},
+            "checkpoint": {"every": None},
+        }
+        lines: list[dict[str, Any]] = []
+        if loss == "audit":
+            summary = audit(config, train_data=rows)
+        else:
+            given = {"train_data": rows, "eval_data": test, "callbacks": [lines.append]}
+            summary = prefray.train(config, **given).summary
+        order = [json.loads(line)["row"] for line in (output / "suspects.jsonl").open()]
+        return {
+            "accuracy": [100 * line["eval/accuracy"] for line in lines if "eval/accuracy" in line],
+            "estimate": summary["noise"],
+            "flipped": flipped.mean(),
+            "auroc": auroc(flipped[order]),
+        }
+
+    def learning_rate(self) -> float:
+        """The best for DPO on clean labels, at the last epoch."""
+        rates = self.task.learning_rates
+        if len(rates) == 1:
+            return rates[0]
+        return max(rates, key=lambda rate: self.run("dpo", 0.0, SEEDS[0], rate)["accuracy"][-1])
+
+    def grid(self) -> list[dict[str, Any]]:
+        if self.task.pretrained:
+            cells, seeds = [("auto", 0.3), ("dpo", 0.3)], SEEDS[:1]
+        else:
+            cells = [(loss, noise) for noise in (0.0, 0.1, 0.2, 0.3) for loss in ("dpo", "auto")]
+            cells, seeds = [*cells, *((loss, 0.3) for loss in OTHERS), ("audit", 0.2)], SEEDS
+        if self.name == "sentiment":
+            cells += [(loss, "length") for loss in ("dpo", "dpo+length", "auto+length")]
+        rate = self.learning_rate()
+        print(f"{self.name}: {len(self.pairs(seeds[0])[0]):,} pairs, learning rate {rate}")
+        return [self.run(loss, noise, seed, rate) for seed in seeds for loss, noise in cells]
+
+
+def with_flips(rows: Rows, noise: float | str, seed: int) -> tuple[Rows, np.ndarray]:
+    chances = noise
+    if noise == "length":
+        shorter = [len(row["chosen"].split()) < len(row["rejected"].split()) for row in rows]
+        chances = LENGTH_FLIPS * np.array(shorter)
+    flipped = np.random.default_rng([seed, 1]).random(len(rows)) < chances
+    swapped = (row | {"chosen": row["rejected"], "rejected": row["chosen"]} for row in rows)
+    return [b if flip else a for a, b, flip in zip(rows, swapped, flipped, strict=True)], flipped
+
+
+def auroc(flipped: np.ndarray) -> float | None:
+    """The chance that a flipped pair is listed before a sound one."""
+    return flipped.cumsum()[~flipped].mean() / flipped.sum() if flipped.any() else None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("tasks", nargs="*", default=[n for n in TASKS if not TASKS[n].pretrained])
+    asked = parser.parse_args()
+    work = asked.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
+    with connected(), warm_actors():
+        results = {name: Bench(name, asked.data, work).grid() for name in asked.tasks}
+    print_tables(results)
+
+
+if __name__ == "__main__":
+    main()
