@@ -1,0 +1,74 @@
+"""The top of the page: what was run, and its few numbers that matter."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prefray.report.page.read import Run
+from prefray.report.page.words import counted, cut, duration, interval, number, percent
+
+
+class Tile(NamedTuple):
+    title: str
+    value: str
+    note: str
+
+
+def facts(run: Run) -> Iterator[str]:
+    config = run.config
+    yield cut(config.model.name, 100)
+    yield f"loss {config.loss.type}, beta {config.loss.beta:g}"
+    yield f"learning rate {config.train.learning_rate:g}"
+    if data := run.summary.get("data"):
+        yield counted(data["pairs"], data["unit"].removesuffix("s"))
+    if audit := run.summary.get("audit"):
+        yield counted(audit["folds"], "fold")
+    if last := run.last:
+        yield f"{counted(last['step'], 'update')} in {duration(last['time'])}"
+
+
+def tiles(run: Run) -> list[Tile]:
+    # An online run's labels are its judge's, and matter less than what the model now writes.
+    return [*quality(run), *(drift(run) if run.config.online else labels(run))]
+
+
+def quality(run: Run) -> Iterator[Tile]:
+    found = run.evaluation
+    if found.get("win_rate") is not None:
+        rate = {end: found[f"win_rate_{end}"] for end in ("low", "high")}
+        yield Tile("Win rate over the start", percent(found["win_rate"]), f"95%: {interval(rate)}")
+    if found.get("accuracy") is not None:
+        note = f"on {counted(found['pairs'], 'pair')}"
+        yield Tile("Held-out accuracy", percent(found["accuracy"], 1), note)
+    if audit := run.summary.get("audit"):
+        yield Tile(
+            "Agreement", percent(audit["agreement"], 1), "of held-out models with the labels"
+        )
+    if not found and (ends := run.ends("rewards/accuracies")):
+        yield Tile("Training accuracy", percent(ends[1], 1), "at the end; none is held out")
+
+
+def drift(run: Run) -> Iterator[Tile]:
+    titles = {"score": "Judge's score", "kl": "KL, nats a reply", "length": "Tokens a reply"}
+    for name, title in titles.items():
+        if change := run.change(name):
+            yield Tile(title, number(change[1]), f"from {number(change[0])} at the start")
+
+
+def labels(run: Run) -> Iterator[Tile]:
+    if noise := run.noise:
+        value = percent(noise["epsilon"]) if noise["determined"] else "Not determined"
+        yield Tile("Unexplained label noise", value, f"95%: {interval(noise)}")
+        # A taste for length hides from the flip rate, so the one is never shown without the other.
+        if length := noise.get("length"):
+            longer = run.summary["data"]["chosen_longer"]
+            note = f"the longer reply wins {percent(longer)}"
+            value = f"To {length['favours']}" if length["favours"] else "None found"
+            yield Tile("Length bias", value, "no lengths differ" if longer is None else note)
+        else:
+            yield Tile("Length bias", "Not known yet", "measured when the run ends")
+    if run.suspects.rows and noise.get("determined"):
+        rows, stride = run.suspects
+        count = stride * sum(row["score"] > 0.5 for row in rows)
+        exact = run.summary.get("audit", {}).get("suspects", count if stride == 1 else None)
+        value = f"About {float(f'{count:.2g}'):,.0f}" if exact is None else f"{exact:,}"
+        yield Tile("Suspect labels", value, "more likely wrong than right")
