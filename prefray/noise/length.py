@@ -11,7 +11,8 @@ from prefray.losses import LOSSES, Comparison
 from prefray.noise.estimate import BINS, Bins, interval, log_likelihoods, normalised
 
 RATES = np.arange(33) / 50
-CERTAIN = 0.995
+CERTAIN, SLIGHT = 0.995, 0.03
+"""The labels favour a side if its rate is the higher by more than slightly, with this chance."""
 STEP = 0.5
 """Of the offset, for a batch in which every label pulls one way as hard as at a margin of 0."""
 
@@ -27,7 +28,8 @@ def length_finding(bins: Bins, sides: NDArray[np.int8]) -> dict[str, Any]:
     possible = to_longer + to_shorter < 1
     joint = normalised(longer + shorter.transpose(1, 0, 2)).sum(2) * possible
     joint /= joint.sum()
-    chances = {"longer": np.tril(joint, -1).sum(), "shorter": np.triu(joint, 1).sum()}
+    gaps = to_longer - to_shorter
+    chances = {"longer": joint[gaps > SLIGHT].sum(), "shorter": joint[gaps < -SLIGHT].sum()}
     return {
         "toward_longer": interval(RATES, joint.sum(1)),
         "toward_shorter": interval(RATES, joint.sum(0)),

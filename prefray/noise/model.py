@@ -110,12 +110,6 @@ class NoiseModel:
             self.findings = Findings(self.evidence.in_use, self.names)
         return line | {f"noise/{k}": value for k, value in self.findings.estimate.brief().items()}
 
-    def wants_margins(self, done_steps: int) -> bool:
-        return False
-
-    def review(self, margins: NDArray[np.float32]) -> None:
-        """Unused."""
-
     def summary(self) -> dict[str, Any]:
         summary = self.findings.summary()
         summary["length"]["offset"] = self.offset if self.config.noise.correct_length_bias else None

@@ -1,5 +1,6 @@
 """Each label's chance of being wrong, given a model's margins and any other votes on its pair."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,8 @@ class Suspect:
     index: int
     score: float
     """The chance that the label names the worse reply."""
+    margin: float
+    """Scaled, and NaN if the model has not seen the pair."""
 
     def cell(self, name: str) -> Any:
         return self.pairs.table[name][int(self.pairs.lines[self.index])].as_py()
@@ -27,7 +30,8 @@ class Suspect:
         row = row_of(self.pairs, self.index)
         facts = {name: self.cell(name) for name in ("label", "annotator")}
         texts = {part: readable(row[part]) for part in PARTS}
-        return {"row": self.cell("row"), "score": self.score, **facts, **texts}
+        margin = None if math.isnan(self.margin) else round(self.margin, 4)
+        return {"row": self.cell("row"), "score": self.score, "margin": margin, **facts, **texts}
 
     def softened(self) -> dict[str, Any]:
         """A row to train on, with the label that the score implies."""
@@ -44,10 +48,11 @@ def suspects(pairs: PairSet, margins: Floats, findings: Findings, held_out: bool
     # The log-odds that a label is right. A soft one says less than a hard one.
     strengths = logit(label * (1 - rates) + (1 - label) * rates) * found.leanings
     support = np.bincount(found.groups, strengths).astype(float)[found.groups] * found.leanings
-    support[known] += findings.estimate.slope * margins[known] / root_mean_square(margins[known])
+    scaled = margins / root_mean_square(margins[known])
+    support[known] += findings.estimate.slope * scaled[known]
     judged = known & (found.leanings != 0)
     if not held_out and judged.any():  # Training has pulled each margin toward its label.
         support[judged] -= threshold(support[judged], rates[judged].mean())
     support[found.leanings == 0] = np.inf  # A tie names no reply, so it names no worse one.
     scores, order = sigmoid(-support).tolist(), np.argsort(support, kind="stable")
-    return [Suspect(pairs, index, scores[index]) for index in order.tolist()]
+    return [Suspect(pairs, i, scores[i], scaled[i].item()) for i in order.tolist()]
