@@ -101,7 +101,7 @@ def test_a_run_that_has_barely_begun_gets_a_page(tmp_path, count):
     assert ("Loss" in page.charts) == bool(count)
 
 
-def test_an_undetermined_rate_gives_no_number_and_no_count_of_suspects(tmp_path):
+def test_an_undetermined_rate_says_so_and_gives_no_count_of_suspects(tmp_path):
     found = summary(noise=noise(determined=False))
     text = page_of(make_run(tmp_path, {}, found, suspects=[suspect()])).text
     assert "Unexplained label noiseNot determined" in text

@@ -44,7 +44,7 @@ def quality(run: Run) -> Iterator[Tile]:
             "Agreement", percent(audit["agreement"], 1), "of held-out models with the labels"
         )
     if not found and (ends := run.ends("rewards/accuracies")):
-        yield Tile("Training accuracy", percent(ends[1], 1), "at the end; none is held out")
+        yield Tile("Training accuracy", percent(ends[1], 1), "in the last tenth of the updates")
 
 
 def drift(run: Run) -> Iterator[Tile]:
