@@ -11,7 +11,6 @@ from statistics import fmean
 from typing import Any, NamedTuple, TypeVar
 
 from prefray.config import Config, load_config
-from prefray.errors import PrefrayError
 from prefray.storage import Folder, fetched
 
 Row = dict[str, Any]
@@ -75,7 +74,7 @@ def read_run(folder: Folder) -> Run:
     with fetched(folder, *names) as local:
         record, summary, metrics, suspects, samples = (local / name for name in names)
         if not record.is_file():
-            raise PrefrayError(f"{folder} holds no run or audit: it has no run.json")
+            raise FileNotFoundError("it holds no run or audit, since there is no run.json")
         recorded = json.loads(record.read_bytes())
         return Run(
             name=folder.name,
