@@ -48,7 +48,9 @@ class Findings:
     def rate_table(self) -> Floats:
         """Ends with the pooled rate, which the annotator -1 then gets."""
         pooled, (differ, own) = self.estimate.epsilon, self.annotators
-        rates = [rate["epsilon"] if differ else pooled for rate in own]
+        # Nobody counts as mostly wrong unless the whole interval says so.
+        rates = [r["epsilon"] if r["low"] > 0.5 else min(r["epsilon"], 0.5) for r in own]
+        rates = rates if differ else [pooled] * len(own)
         return np.maximum([*rates, pooled], LEAST_RATE)
 
     def summary(self) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from prefray.noise.length import offset_step
 from prefray.noise.recipe import Recipe, trust
 
 REFIT_PAIRS, REFIT_SHARE = 256, 0.01
+SCALE_PAIRS = 32
 ONLINE_WINDOW = 6144
 PLAIN = ("trained", "offset", "ignored", "totals", "visits", "met", "aside")
 
@@ -97,12 +98,13 @@ class NoiseModel:
                 self.offset += offset_step(loss, used.epsilon, shifted, shares, labels.sides)
 
         self.evidence.add(labels, margins)
-        self.recipe.add(labels, margins)
         if self.size:
             self.met[indices], self.aside[indices] = True, aside
             if self.trained >= self.early:
-                np.add.at(self.totals, indices, margins / root_mean_square(margins))
+                latest = np.append(self.recipe.margins, margins)[-max(SCALE_PAIRS, len(margins)) :]
+                np.add.at(self.totals, indices, margins / root_mean_square(latest))
                 np.add.at(self.visits, indices, 1)
+        self.recipe.add(labels, margins)
         self.trained += len(margins)
         due = self.evidence.waiting >= max(REFIT_PAIRS, REFIT_SHARE * self.evidence.settled)
         if due or first_epoch != self.first_epoch:

@@ -20,7 +20,8 @@ DOUBT_FROM = 0.7
 """In the first epoch, labels are doubted once e / d is surely above this."""
 REVERSE_FROM = 0.85
 """Later, doubted labels are reversed as e / d goes from this to 1."""
-LEAST_TRUST = 0.02
+LEAST_TRUST = 0.2
+"""Someone who seems to guess may be labelling pairs that the model has yet to learn."""
 
 
 class Recipe:

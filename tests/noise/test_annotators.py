@@ -34,6 +34,10 @@ def test_auto_reverses_the_mostly_wrong_and_weighs_the_careless_less():
     assert trust == pytest.approx([0.9, 0.9, 0.3, -0.7], abs=0.08)
 
 
+def test_one_who_seems_to_guess_is_neither_dropped_nor_reversed():
+    assert annotated([0.05, 0.05, 0.51]).guide(np.arange(3), []).trust[2] == 0.2
+
+
 def test_a_named_loss_reports_annotators_and_weighs_none():
     noise = annotated([0.05, 0.05, 0.85], "loss.type=dpo")
     assert noise.summary()["annotators"]["differ"]
