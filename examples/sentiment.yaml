@@ -7,8 +7,9 @@ data:
   max_length: 48
 train:
   batch_size: 16
-  max_steps: 50
-  learning_rate: 2.0e-5
+  max_steps: 40
+  learning_rate: 6.0e-5
+  schedule: linear
 loss:
   type: dpo
   beta: 0.1
