@@ -13,6 +13,7 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from prefray.data.pairs import Ids
+from prefray.online.engines.tune import WIDE
 
 SPARE_COLUMNS = 32
 
@@ -40,8 +41,10 @@ class Cached(Decoding):
 
     def __init__(self, model: PreTrainedModel, prompts: Sequence[Ids], stride: int) -> None:
         self.model, self.cache = model, DynamicCache(config=model.config)
+        wide = model.config._attn_implementation == WIDE
         self.cache.layers = [
-            RoomyLayer() if type(layer) is DynamicLayer else layer for layer in self.cache.layers
+            RoomyLayer(wide) if type(layer) is DynamicLayer else layer
+            for layer in self.cache.layers
         ]
         # transformers renamed the argument within the supported versions.
         takes = inspect.signature(model.forward).parameters
@@ -113,8 +116,10 @@ class RoomyLayer(DynamicLayer):  # type: ignore[misc]
     keys: Tensor
     values: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, wide: bool) -> None:
+        """`wide` keeps them in fp32."""
         super().__init__()
+        self.wide = wide
         self.stores: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
@@ -122,7 +127,7 @@ class RoomyLayer(DynamicLayer):  # type: ignore[misc]
         end = start + keys.shape[2]
         if not self.stores:
             self.lazy_initialization(keys, values)
-            self.stores = [keys[:, :, :0], values[:, :, :0]]
+            self.stores = [(x.float() if self.wide else x)[:, :, :0] for x in (keys, values)]
         if (lacking := end - self.stores[0].shape[2]) > 0:
             self.stores = [pad(store, (0, 0, 0, lacking + SPARE_COLUMNS)) for store in self.stores]
         for store, new in zip(self.stores, (keys, values), strict=True):

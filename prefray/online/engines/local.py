@@ -17,7 +17,7 @@ from prefray.model.probe import InFp32, agree
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
 from prefray.online.engines.decode import Cached, Decoding, Uncached
 from prefray.online.engines.draw import draw
-from prefray.online.engines.tune import tune
+from prefray.online.engines.tune import tune, widen_attention
 
 Start = Callable[[Sequence[Ids]], Decoding]
 PROMPT_STRIDE = 32
@@ -31,6 +31,8 @@ class TransformersEngine(Engine):
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.start = model, fastest_decoding(model)
         tune(model)
+        trial = [Request(np.zeros(2, np.int32), 2, [0])]
+        widen_attention(model, partial(write, self.start, trial, Sampling(())))
         self.wave_tokens = cache_budget(model.device) // cache_bytes_per_token(model)
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
@@ -118,7 +120,8 @@ def cache_bytes_per_token(model: PreTrainedModel) -> int:
     width = shape.hidden_size
     if heads := getattr(shape, "num_key_value_heads", None):
         width = heads * (getattr(shape, "head_dim", None) or width // shape.num_attention_heads)
-    return 2 * width * shape.num_hidden_layers * model.dtype.itemsize
+    itemsize = 4 if model.device.type == "cpu" else model.dtype.itemsize
+    return 2 * width * shape.num_hidden_layers * itemsize
 
 
 def fastest_decoding(model: PreTrainedModel) -> Start:

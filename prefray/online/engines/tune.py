@@ -1,14 +1,17 @@
 """Make a bf16 model that only infers faster on a CPU, without changing what it computes."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 USUAL_ROWS = 64
+WIDE = "prefray_wide"
 
 
 @torch.no_grad()
@@ -33,3 +36,30 @@ def tune(model: PreTrainedModel) -> None:
 
 def product(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+
+
+@torch.inference_mode()
+def widen_attention(model: PreTrainedModel, trial: Callable[[], object]) -> None:
+    """For one query, a CPU attends up to three times as fast in fp32 as in bf16.
+
+    The keys and values are then kept in fp32, unless the model's code fails `trial` with them.
+    """
+    own = model.config._attn_implementation
+    if (model.device.type, model.dtype, own) == ("cpu", torch.bfloat16, "sdpa"):
+        try:
+            model.set_attn_implementation(WIDE)
+            trial()
+        except Exception:
+            model.set_attn_implementation(own)
+
+
+def wide_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
+) -> tuple[Tensor, None]:
+    attend = AttentionInterface()["sdpa"]
+    output, _ = attend(module, query.to(key.dtype), key, value, *args, **options)
+    return output.to(query.dtype), None
+
+
+AttentionInterface.register(WIDE, wide_attention)
+AttentionMaskInterface.register(WIDE, AttentionMaskInterface()["sdpa"])

@@ -21,6 +21,7 @@ FAMILIES = {
     "bloom": {},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "mamba": {},
+    "minicpm3": {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8},
 }
 
 
@@ -36,6 +37,14 @@ def test_log_probabilities_are_the_models_own(family):
     replies = engine.generate(requests, OFTEN_ENDS)
     assert largest_error(make_model(family, **FAMILIES[family]), requests, replies) < 1e-4
     assert engine.start.func is not Uncached or family == "mamba"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_bf16_they_differ_only_by_rounding(family):
+    requests = random_requests([40, 3], samples=2)
+    engine = TransformersEngine(make_model(family, **FAMILIES[family]).bfloat16())
+    replies = engine.generate(requests, OFTEN_ENDS)
+    assert largest_error(make_model(family, **FAMILIES[family]), requests, replies) < 0.06
 
 
 @given(st.lists(st.tuples(st.integers(1, 80), st.integers(1, 40)), min_size=1, max_size=3))
