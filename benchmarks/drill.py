@@ -9,6 +9,7 @@ import json
 import os
 import random
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -52,19 +53,30 @@ class Outcome(NamedTuple):
 
 
 @contextmanager
-def three_nodes(**head):
-    """A head with no CPUs, so that the loss of a worker node never takes the cluster with it."""
+def one_node(jobs=False, **options):
+    """With `jobs`, the cluster's `dashboard` is the address at which it takes them."""
+    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
+        port, agent = a.getsockname()[1], b.getsockname()[1]
+    options |= {"include_dashboard": jobs, "object_store_memory": 80 << 20}
+    options |= {"dashboard_port": port, "dashboard_agent_listen_port": agent}
     with patch.dict(os.environ, RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN", TOKEN)):
-        options = {"num_cpus": 0, "include_dashboard": False, "object_store_memory": 80 << 20}
-        cluster = Cluster(initialize_head=True, head_node_args=options | head)
+        cluster = Cluster(initialize_head=True, head_node_args=options)
+        cluster.dashboard = f"http://127.0.0.1:{port}"
         try:
-            for name in "abc":
-                add_node(cluster, name)
             ray.init(cluster.address, logging_level="error", log_to_driver=False)
             yield cluster
         finally:
             ray.shutdown()
             cluster.shutdown()
+
+
+@contextmanager
+def three_nodes(jobs=False):
+    """And a head with no CPUs, so that the loss of a worker never takes the cluster with it."""
+    with one_node(jobs, num_cpus=0) as cluster:
+        for name in "abc":
+            add_node(cluster, name)
+        yield cluster
 
 
 def add_node(cluster, name):

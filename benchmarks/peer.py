@@ -26,9 +26,11 @@ class Log(TrainerCallback):
     def on_log(self, args, state, control, logs, **_):
         if "loss" in logs:
             self.updates.append({**logs, "time": time.perf_counter()})
+            if len(self.updates) == 1:
+                print("TRL has made update 1")
 
 
-def train_with_trl(model, batches, *, micro_batch, bf16, attention="sdpa", **settings):
+def train_with_trl(model, batches, *, micro_batch, bf16, attention="sdpa", export=None, **settings):
     """Make one update from each batch of pairs, and return TRL's log of each update.
 
     Each batch is sorted by length, which changes no gradient and leaves the least padding.
@@ -73,4 +75,6 @@ def train_with_trl(model, batches, *, micro_batch, bf16, attention="sdpa", **set
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
+        if export:
+            trainer.save_model(str(export))
     return log.updates

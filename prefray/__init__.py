@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from prefray.cluster.connect import connected
     from prefray.data.pairs import Pair
     from prefray.driver.assess import evaluate
+    from prefray.driver.audit import audit
     from prefray.driver.check import check
     from prefray.driver.run import Result, train
     from prefray.pipeline import Generator, Judge, Reference, Replies, Trainer
@@ -26,6 +27,7 @@ __all__ = [
     "Replies",
     "Result",
     "Trainer",
+    "audit",
     "check",
     "connected",
     "evaluate",
@@ -35,6 +37,7 @@ __all__ = [
 
 # These bring in torch and Ray, which `--help` and a config error should not wait for.
 _LAZY = {
+    "audit": "driver.audit",
     "check": "driver.check",
     "connected": "cluster.connect",
     "evaluate": "driver.assess",

@@ -48,6 +48,13 @@ def check(
         show_check(result)
 
 
+@app.command()
+def audit(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Measure how noisy the labels are, and list those to check."""
+    settings = load_config(config, overrides or ())
+    prefray.audit(settings)
+
+
 @app.command("eval")
 def evaluate(
     config: ConfigFile,
@@ -65,6 +72,16 @@ def evaluate(
     from prefray.report.describe import eval_line
 
     print(json.dumps(finite(result)) if as_json else eval_line(result).capitalize())
+
+
+@app.command()
+def report(
+    output: Annotated[str, typer.Argument(metavar="OUTPUT", help="A run's or an audit's folder.")],
+) -> None:
+    """Write report.html again, also for a run that has not finished."""
+    from prefray.report.page import write_report
+
+    say(f"The report is {write_report(output)}")
 
 
 def main() -> None:

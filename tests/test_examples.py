@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 import runpy
 import sys
@@ -11,7 +12,7 @@ import pytest
 import ray
 
 from benchmarks.drill import live_actors
-from tests.helpers import read_metrics
+from tests.helpers import read_metrics, text_rows, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]
 ROOT = Path(__file__).parents[1]
@@ -66,3 +67,15 @@ def test_iterative_dpo_starts_each_round_level_with_its_reference(example, tmp_p
         len({(tmp_path / f"out/round-{n}/model.safetensors").read_bytes() for n in range(3)}) == 3
     )
     assert len((ROOT / "examples/api/iterative_dpo.py").read_text().splitlines()) < 40
+
+
+def test_audit_and_retrain(example, tmp_path):
+    rows = text_rows(1200)
+    for row in random.Random(0).sample(rows, 240):
+        row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
+    data = write_jsonl(tmp_path / "noisy.jsonl", rows)
+    settings = (f"data.train={data}", "train.batch_size=32", "train.epochs=1", "noise.folds=2")
+    shown = example("audit_and_retrain", *settings)
+    assert int(re.search(r"(\d+) labels are", shown)[1]) == pytest.approx(240, abs=20)
+    assert int(re.search(r"soft_labels.jsonl: accuracy (\d+)%", shown)[1]) > 95
+    assert "<svg" in (tmp_path / "out/audit/report.html").read_text()

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from prefray.backends.base import Backend, Policy, Root, Step, aim, make_adamw
 from prefray.data.pairs import Pair
 from prefray.model import lora
-from prefray.model.load import DTYPES, load, local_device, mapped, settle
+from prefray.model.load import DTYPES, load, local_device, settle
 from prefray.model.memory import TokenBytes, measure
 from prefray.model.probe import choose_scorer
 from prefray.model.score import decoder_layers
@@ -99,9 +99,9 @@ class Single(Native):
         masters: dict[str, Tensor] = dict(trained)
         self.copies = []
         if policy.precision != "fp32":
-            exact = self.model if lora.is_adapted(self.model) else mapped(policy.source, "fp32")
+            exact = self.model if lora.is_adapted(self.model) else load(policy.source, "fp32")
             for name, working in trained.items():
-                master = exact.get_parameter(name).data.to(working.device, torch.float32, copy=True)
+                master = exact.get_parameter(name).data.to(working.device)
                 if lora.is_adapted(self.model):
                     working.data = working.data.to(DTYPES[policy.precision])
                 working.register_post_accumulate_grad_hook(partial(move_gradient, to=master))

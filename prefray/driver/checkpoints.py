@@ -28,6 +28,7 @@ class Checkpoints:
     def __init__(self, output: Output, keep: int) -> None:
         self.output, self.keep = output, keep
         self.folder = output.folder / "checkpoints"
+        self.failed = False
 
     def at(self, step: int) -> Folder:
         return self.folder / f"step-{step}"
@@ -58,6 +59,7 @@ class Checkpoints:
             full = (
                 isinstance(folder, Path) and shutil.disk_usage(self.output.local).free < NEARLY_FULL
             )
+            self.failed = True
             remove(folder)
             last = (
                 f"The checkpoint of update {steps[-1]} is intact" if steps else "There is no other"

@@ -18,6 +18,7 @@ from prefray.losses import LossFunction
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
 from prefray.report.describe import data_lines, result_lines
+from prefray.report.page import write_report
 from prefray.report.trackers import tracking
 from prefray.storage import Folder
 
@@ -78,6 +79,7 @@ def train(
                 supervisor.callbacks = [*trackers, *callbacks]
                 summary = supervisor.run(finish)
     say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
+    say(f"The report is {write_report(output.name)}")
     return Result(summary, output.model)
 
 

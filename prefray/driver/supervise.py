@@ -111,7 +111,7 @@ class Supervisor:
             say(f"From now on it uses {plan_words(self.state.plan)}")
 
     def save(self) -> None:
-        if self.state.step and self.crew.holds(self.state):
+        if self.state.step and self.crew.holds(self.state) and not self.checkpoints.failed:
             try:
                 self.checkpoints.save(self.state, self.crew.trainers)
                 say(f"Update {self.state.step} is saved; the same command goes on from there")

@@ -10,7 +10,7 @@ from prefray.cluster.rendezvous import host_meeting, join_ranks
 from prefray.cluster.team import Team
 from prefray.config import Config
 from prefray.data.pairs import Logps, Pair
-from prefray.errors import UpdateRefused
+from prefray.errors import Lost, UpdateRefused
 from prefray.losses import LossFunction
 from prefray.model.load import Precision
 from prefray.model.locate import Located
@@ -69,8 +69,9 @@ class Trainers:
         self.sound = False
         try:
             answer = gather(calls)[0]
-        except UpdateRefused:  # All ranks refuse together.
-            self.sound = True
+        except Exception as error:
+            alone = len(self.team.actors) == 1 and not isinstance(error, Lost)
+            self.sound = alone or isinstance(error, UpdateRefused)  # All ranks refuse together.
             raise
         self.sound = True
         return answer

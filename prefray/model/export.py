@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
 from prefray.storage import Folder, staged
 
@@ -43,6 +44,8 @@ def write_model(
         if number > 1:
             index = {"metadata": {"total_size": total}, "weight_map": places}
             (local / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        if model.is_remote_code():
+            custom_object_save(model, local, config)
         config.save_pretrained(local)
         # Its own save_pretrained refuses settings that many published models have.
         model.generation_config.to_json_file(local / "generation_config.json")

@@ -3,10 +3,10 @@
 from typing import Any, Literal
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
 from prefray.errors import PrefrayError, explained
@@ -34,6 +34,8 @@ def load(source: Located, precision: Precision) -> PreTrainedModel:
 
 def mapped(source: Located, precision: Precision) -> PreTrainedModel:
     """Like `load`, but the weights stay in their files, in the files' type, until `settle`."""
+    from accelerate import init_empty_weights  # Slow to import.
+
     config = source.config()
     config.dtype = None  # Then transformers goes by the files, and has nothing to convert.
     model = read(source, dtype="auto", config=config)
@@ -74,4 +76,7 @@ def read(source: Located, **options: Any) -> PreTrainedModel:
         raise PrefrayError(
             f"{source.name} lacks {len(missing)} of the weights, such as {missing[0]}"
         )
+    for module in model.modules():
+        if type(module) is NewGELUActivation:  # The same formula, in one pass where it takes eight.
+            module.forward = nn.GELU("tanh").forward
     return model.eval()

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -25,11 +24,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def nodes():
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        port, agent = a.getsockname()[1], b.getsockname()[1]
-    ports = {"dashboard_port": port, "dashboard_agent_listen_port": agent}
-    with three_nodes(include_dashboard=True, **ports) as cluster:
-        cluster.dashboard = f"http://127.0.0.1:{port}"
+    with three_nodes(jobs=True) as cluster:
         yield cluster
 
 

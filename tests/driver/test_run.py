@@ -74,6 +74,7 @@ def test_ten_updates_match_trl(config, model):
     assert (summary["steps"], summary["pairs"], summary["data"]["rows"]) == (10, 40, 20)
     assert summary["setup"]["paths"] == {"trainer": "fast", "reference": "fast"}
     assert prefray.load_config(folder.parent / "config.yaml") == settings
+    assert "<svg" in (folder.parent / "report.html").read_text()
     assert ray.is_initialized()
 
 

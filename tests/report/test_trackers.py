@@ -1,21 +1,33 @@
 import json
+import struct
 import sys
 
 import pytest
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
-from wandb.sdk.internal.datastore import DataStore
 
 import prefray
 from prefray.report.trackers import tracking
 from tests.helpers import read_metrics, text_rows
 
 
+def wandb_records(log):
+    """Its offline log is LevelDB's: blocks of 32 KiB, with a header of 7 bytes on each piece."""
+    at, record = 7, b""
+    while at + 7 <= len(log):
+        size, kind = struct.unpack_from("<HB", log, at + 4)
+        record += log[at + 7 : at + 7 + size]
+        at += 7 + size
+        at += -at % 32768 if -at % 32768 < 7 else 0
+        if kind in (1, 4):
+            yield record
+            record = b""
+
+
 def wandb_history(folder):
-    store, (file,) = DataStore(), folder.glob("wandb/offline-run-*/*.wandb")
-    store.open_for_scan(str(file))
-    for data in iter(store.scan_data, None):
+    (file,) = folder.glob("wandb/offline-run-*/*.wandb")
+    for data in wandb_records(file.read_bytes()):
         if items := Record.FromString(data).history.item:
             yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
 

@@ -52,7 +52,9 @@ def test_a_new_adapter_has_pefts_gradient(config, model, tmp_path):
     ratios = own_logps(peer, PAIRS) - torch.from_numpy(scores)
     (-(0.1 * (ratios[:, 0] - ratios[:, 1])).sigmoid().log().mean()).backward()
     norm = torch.nn.utils.get_total_norm([w.grad for w in peer.parameters() if w.requires_grad])
-    assert trainer.step(PAIRS, scores, 0).metrics["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert trainer.step(PAIRS, scores, 0).metrics["grad_norm"] == pytest.approx(
+        norm.item(), rel=1e-4
+    )
 
 
 @pytest.mark.parametrize(("family", "shape"), [("llama", {"attention_bias": True}), ("gpt2", {})])

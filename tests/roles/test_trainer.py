@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from prefray import PrefrayError
+from prefray.driver.job import locate_policy
 from prefray.errors import UpdateRefused
 from prefray.model.locate import locate
 from prefray.model.memory import Plan
@@ -165,3 +166,30 @@ def test_missing_weights_are_not_made_up(trainer, tmp_path):
     save_file({k: v for k, v in load_file(file).items() if k != "lm_head.weight"}, file)
     with pytest.raises(PrefrayError, match=r"lacks 1 of the weights, such as lm_head\.weight"):
         trainer(f"model.name={file.parent}")
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_trusted_and_is_exported(config, tmp_path):
+    folder = save_model(tmp_path / "own")
+    (folder / "own_code.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own_code.OwnConfig", "AutoModelForCausalLM": "own_code.OwnModel"}
+    described = json.loads((folder / "config.json").read_text())
+    described |= {"model_type": "own", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(described))
+    with pytest.raises(PrefrayError, match="contains custom code"):
+        locate_policy(config(f"model.name={folder}")).config()
+    settings = config(f"model.name={folder}", "model.trust_remote_code=true")
+    Trainer(locate_policy(settings), "fp32", 1024, settings).export(tmp_path / "out")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    assert type(exported).__name__ == "OwnModel"
+    assert torch.equal(weights(exported), weights(make_model()))

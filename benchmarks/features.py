@@ -1,0 +1,139 @@
+"""Time each feature through the command line, and the plain case through every interface.
+
+python -m benchmarks.features [CASE ...]
+
+The model has SmolLM2-135M's layers, but 8 of them, and random weights. Useful FLOPs are 8 for each
+weight and token (6 with LoRA), with the head on replies only, plus causal attention's.
+"""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.drill import one_node
+from tests.helpers import WORDS, read_metrics, save_model, write_jsonl
+
+WIDTH, INNER, LAYERS, UPDATES = 576, 1536, 8, 6
+SHAPE = {
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 8192,
+    "initializer_range": 0.02,
+    "tie_word_embeddings": True,
+}
+LAYER_WEIGHTS = LAYERS * (WIDTH * (2 * WIDTH + 2 * 192) + 3 * WIDTH * INNER)
+ZERO = "trainer.backend=deepspeed trainer.zero_stage="
+ONLINE = "online.max_new_tokens=64 online.judge.path=examples/rewards.py:brevity"
+
+
+class Case(NamedTuple):
+    overrides: str = ""
+    tokens: tuple = (120, 80, 50)
+    """In the prompt and in each reply."""
+    batch: int = 16
+    vocabulary: int = 4096
+    command: str = "train"
+    interface: str = "command line"
+
+
+CASES = {
+    "plain": Case(),
+    "plain, from Python": Case(interface="python"),
+    "plain, as a job": Case(interface="job"),
+    "short rows": Case(tokens=(8, 8, 8), batch=128),
+    "long prompts": Case(tokens=(2000, 32, 32), batch=2),
+    "long replies": Case(tokens=(32, 1000, 1000), batch=2),
+    "8,000-token rows": Case(tokens=(7000, 990, 990), batch=1),
+    "152k vocabulary": Case(vocabulary=151_936, batch=8),
+    "LoRA": Case("model.lora={}"),
+    "recomputing": Case("trainer.recompute=true"),
+    "FSDP2, 2 ranks": Case("trainer.workers=2"),
+    "ZeRO-2, 2 ranks": Case(f"{ZERO}2 trainer.workers=2"),
+    "ZeRO-3, 2 ranks": Case(f"{ZERO}3 trainer.workers=2"),
+    "saving each update": Case("checkpoint.every=1"),
+    "evaluating each update": Case("data.eval={data} eval.every=1"),
+    "prefray eval": Case("data.eval={data} --model {model}", command="eval"),
+    "prefray audit": Case(command="audit"),
+    "online": Case(ONLINE, batch=8),
+}
+
+
+def rows(case):
+    """Each word is one token, and so is the end marker."""
+    draw = random.Random(0)
+
+    def text(count, first=""):
+        return first + "".join(f" {draw.choice(WORDS[1:9])}" for _ in range(count - 1))
+
+    prompt, chosen, rejected = case.tokens
+    return [
+        {"prompt": text(prompt, "7"), "chosen": text(chosen), "rejected": text(rejected)}
+        for _ in range(case.batch * (UPDATES + 2))  # The reference works two batches ahead.
+    ]
+
+
+def useful_flops(case):
+    prompt, *replies = case.tokens
+    attended = prompt**2 / 2 + sum(reply * (prompt + reply / 2) for reply in replies)
+    products = LAYER_WEIGHTS * sum(case.tokens) + WIDTH * case.vocabulary * sum(replies)
+    return (6 if "lora" in case.overrides else 8) * products + 16 * LAYERS * WIDTH * attended
+
+
+def timed(command):
+    started = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stdout + done.stderr)
+    return time.perf_counter() - started
+
+
+def launch(case, config, overrides):
+    """Seconds for the whole command."""
+    command = [sys.executable, "-m", "prefray", case.command, config, *overrides]
+    if case.interface == "python":
+        return timed([sys.executable, "-c", f"import prefray; prefray.train({str(config)!r})"])
+    if case.interface == "job":
+        with one_node(jobs=True, num_cpus=os.cpu_count()) as cluster:
+            ray = [Path(sys.executable).with_name("ray"), "job", "submit"]
+            return timed([*ray, "--address", cluster.dashboard, "--", *command])
+    return timed(command)
+
+
+def measure(name, case, folder):
+    model = save_model(folder / "model", vocab_size=case.vocabulary, **SHAPE)
+    data, output = write_jsonl(folder / "pairs.jsonl", rows(case)), folder / "output"
+    settings = {
+        "output": str(output),
+        "cache_dir": None,
+        "model": {"name": str(model)},
+        "data": {"train": str(data), "max_length": 8192},
+        "train": {"batch_size": case.batch},
+    }
+    (config := folder / "run.yaml").write_text(json.dumps(settings))
+    overrides = case.overrides.replace("{data}", str(data)).replace("{model}", str(model)).split()
+    line = f"{name:24} {launch(case, config, overrides):5.1f} s in all"
+    if case.command == "train":
+        times = [update["time"] for update in read_metrics(output)]
+        rate = case.batch * (UPDATES - 1) / (times[UPDATES - 1] - times[0])
+        line += f", {times[0]:4.1f} s to the first update, {rate:6.2f} pairs/s"
+        if "online" not in name:
+            line += f", {rate * useful_flops(case) / 1e9:3.0f} GFLOP/s"
+    if "checkpoint" in case.overrides:
+        (output / "summary.json").unlink()
+        line += f"; resumed and exported in {launch(case, config, overrides):.1f} s"
+    print(line, flush=True)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            measure(name, CASES[name], Path(folder))
