@@ -92,6 +92,8 @@ def live_actors():
 class Drill:
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.numbers = cluster, folder, itertools.count()
+        self.torn = 0
+        """Faults that struck before their save was complete."""
         settings = {
             "model": {"name": str(save_model(folder / "model")), "precision": "fp32"},
             "data": {"train": str(write_jsonl(folder / "pairs.jsonl", text_rows(4 * STEPS)))},
@@ -137,12 +139,14 @@ class Drill:
         nodes = {node.node_id: node for node in self.cluster.worker_nodes}
         if fault.moment == "save":
             checkpoint = output / f"checkpoints/step-{fault.step // EVERY * EVERY}"
-            wait_until(checkpoint.exists, driver)
+            wait_until(checkpoint.exists, driver, pause=0.002)
         else:
             wait_until(lambda: len(logged(output)) >= fault.step, driver)
         pid = driver.pid if fault.target == "driver" else victim["Pid"]
         with suppress(ProcessLookupError):
             os.kill(pid, fault.signal)
+        if fault.moment == "save":
+            self.torn += not (checkpoint / "state.json").exists()
         if fault.target == "node":
             self.cluster.remove_node(nodes[victim["Address"]["NodeID"]], allow_graceful=False)
 
@@ -156,12 +160,12 @@ def logged(output):
     return path.read_text().splitlines() if path.exists() else []
 
 
-def wait_until(condition, driver):
+def wait_until(condition, driver, pause=0.02):
     deadline = time.monotonic() + PATIENCE
     while not condition():
         if driver.poll() is not None or time.monotonic() > deadline:
             raise RuntimeError("the run ended or stood still before its fault")
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 def longest_stall(output, driver):
@@ -208,6 +212,7 @@ def main():
             stalls.setdefault(fault.target.partition("-")[0], []).append(outcome.stall)
             print(*fault[:4], "same" if same else "DIFFERENT", f"{outcome.stall:.1f} s", flush=True)
     print(f"{felt} of {len(faults)} faults stopped their run; {whole} runs have the calm weights")
+    print(f"{drill.torn} faults struck in the middle of a save")
     for target, seconds in stalls.items():
         print(f"{target}: median {statistics.median(seconds):.1f} s, longest {max(seconds):.1f} s")
     sys.exit(not whole == felt == len(faults))

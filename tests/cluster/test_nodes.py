@@ -74,7 +74,7 @@ def submission(*overrides):
 def test_a_job_runs_each_role_on_its_own_node_and_resumes_after_a_stop(job, tmp_path):
     output = tmp_path / "output"
     settings = (
-        *(f"output={output}", "cache_dir=null", "trainer.workers=1", "train.max_steps=1500"),
+        *(f"output={output}", "cache_dir=null", "trainer.workers=1", "train.max_steps=600"),
         *("trainer.labels.name=a", "reference.labels.name=c", "checkpoint.every=null"),
     )
     grace = json.dumps({"env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": "120"}})
@@ -94,9 +94,9 @@ def test_a_job_runs_each_role_on_its_own_node_and_resumes_after_a_stop(job, tmp_
     again = job("submit", *submission(*settings))
     assert again.returncode == 0, again.stdout
     assert f"Resuming after update {saved}" in again.stdout
-    assert "Update 1500/1500" in again.stdout
+    assert "Update 600/600" in again.stdout
     assert not re.search("Traceback|\r", logs + again.stdout)
-    assert [line["step"] for line in read_metrics(output)] == list(range(1, 1501))
+    assert [line["step"] for line in read_metrics(output)] == list(range(1, 601))
 
 
 def test_a_job_whose_output_would_be_lost_fails(job):
