@@ -37,7 +37,7 @@ def arguments():
     parser.add_argument("--batch", type=int, default=16, help="prompts an update")
     parser.add_argument("--tokens", type=int, default=64, help="in a reply, at most; TRL's default")
     parser.add_argument("--warmup", type=int, default=2, help="untimed updates")
-    parser.add_argument("--updates", type=int, default=6, help="timed updates")
+    parser.add_argument("--updates", type=int, default=5, help="timed updates")
     parser.add_argument("--rounds", type=int, default=3, help="times that each side runs")
     parser.add_argument("--trl", nargs="*", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
     parser.add_argument("--staleness", nargs="*", type=int, default=[1, 0])

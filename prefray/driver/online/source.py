@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from prefray.cluster.actor import gather
-from prefray.cluster.team import set_threads
 from prefray.data.pairs import Logps, Pair
 from prefray.data.pairset import Indices
 from prefray.data.prompts import Prompt, prompt_at
 from prefray.driver.online.contest import Contest
+from prefray.driver.online.cores import halve_cores
 from prefray.driver.online.panel import Panel
 from prefray.driver.online.relay import Relay
 from prefray.driver.online.share import Shared
@@ -50,9 +50,8 @@ class Contested(Source):
         job, self.teams, precision = session.job, session.crew.teams, session.state.precision
         assert job.generation and precision
         generators, trainers = self.teams["generator"], session.crew.trainers
-        self.shares_gpu = bool(generators.request.gpus) and generators.shares_device_with(
-            trainers.team
-        )
+        on_gpu = bool(generators.request.gpus)
+        self.shares_gpu = on_gpu and generators.shares_device_with(trainers.team)
         self.make_room()
         self.panel = Panel(generators, self.teams["judge"], job.generation, job.policy, precision)
         self.contest = Contest(self.panel, job.generation.held_out)
@@ -105,8 +104,13 @@ class OnlineSource(Contested):
         config, teams = session.job.config.online, session.crew.teams
         assert config
         self.config, self.warned = config, False
-        # Before the engine starts, since vLLM holds on to the number of threads that it finds.
-        self.on_same_cores = share_cores(teams, overlap=config.max_staleness > 0)
+        if config.max_staleness:  # Before vLLM starts, which keeps the threads that it finds.
+            halve_cores(teams)
+        self.references = session.crew.references.team
+        self.judges_first = config.judge.type == "classifier" and bool(
+            self.references and self.references.shares_device_with(teams["judge"])
+        )
+        """Two models on one device are faster one after the other."""
         super().__init__(session)
         self.staleness = 0 if self.shares_gpu else config.max_staleness
         if self.staleness < config.max_staleness:
@@ -116,10 +120,8 @@ class OnlineSource(Contested):
 
     def batches(self) -> Iterator[Batch]:
         job, done = self.session.job, self.session.state.step
-        assert job.generation
-        offline = (
-            job.generation.offline.after(done) if job.generation.offline else itertools.repeat([])
-        )
+        share = job.generation and job.generation.offline
+        offline = share.after(done) if share else itertools.repeat([])
         upcoming = zip(itertools.count(done + 1), itertools.islice(job.order, done, None), offline)
         flights: deque[Flight] = deque()
         while True:
@@ -146,14 +148,14 @@ class OnlineSource(Contested):
     ) -> tuple[Rollout, Logps, dict[str, float]]:
         replies = writing.result()
         cases, judging = self.panel.judge(prompts, replies)
-        if self.on_same_cores and self.config.judge.type == "classifier":
+        if self.judges_first:
             judging.result()
         busy = {"generator": writing.seconds}
         scores: Sequence[Logps | None] = [None] * len(prompts)
         of_offline = np.zeros((len(offline), 2), np.float32)
-        if references := self.teams.get("reference"):
+        if self.references:
             lists = [*map(covering, prompts, replies), *([pair] for pair in offline)]
-            scoring = Shared(references, score_each, lists)
+            scoring = Shared(self.references, score_each, lists)
             scores = scoring.result()
             of_offline = np.array(scores[len(prompts) :], np.float32).reshape(-1, 2)
             busy["reference"] = scoring.seconds
@@ -216,18 +218,3 @@ def score_each(reference: Reference, lists: list[list[Pair]]) -> list[Logps]:
     """For each list of pairs, the scores of their replies in order."""
     scores = reference.score(list(itertools.chain.from_iterable(lists))).ravel()
     return np.split(scores, 2 * np.cumsum([len(pairs) for pairs in lists[:-1]], dtype=int))
-
-
-def share_cores(teams: dict[str, Any], overlap: bool) -> bool:
-    """Roles that compute at once on the same cores get half each, as threads that wait spin."""
-    trainer = teams["trainer"]
-    crowd = [t for t in teams.values() if not t.request.gpus and t.shares_device_with(trainer)]
-    if overlap and teams["generator"] in crowd:
-        for team in crowd:
-            for actor, site in zip(team.actors, team.sites, strict=True):
-                if not team.request.want.settings.cpus:
-                    half = (site.cores + (team is trainer)) // 2
-                    actor.run(
-                        set_threads, max(1, half // sum(s.node == site.node for s in team.sites))
-                    )
-    return "reference" in teams and teams["judge"].shares_device_with(teams["reference"])
