@@ -16,7 +16,7 @@ from prefray.online.records import pair_record
 from prefray.online.verdict import Case, Verdict
 from prefray.online.winrate import mean
 
-COUNTS = ("ties", "identical", "empty", "failed")
+COUNTS = ("prompts", "ties", "identical", "empty", "failed")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,12 @@ class Rollout:
             self.choices += [(group, choice) for choice in choices]
             empty = sum(not reply.strip() for reply in replies)
             self.counts.update(lost, empty=empty, failed=group.verdict.failed)
+        gaps = [pair.lengths[0] - pair.lengths[1] for pair in self.pairs if pair.label > 0.5]
+        self.counts.update(
+            prompts=len(groups),
+            longer=sum(gap > 0 for gap in gaps),
+            shorter=sum(gap < 0 for gap in gaps),
+        )
 
     @property
     def pairs(self) -> list[Pair]:
@@ -96,6 +102,5 @@ class Rollout:
             "length": mean([len(sample.ids) for sample in samples]),
             "ended": mean([sample.ended for sample in samples]),
             "logprob_gap": gap,
-            "prompts": len(self.groups),
             **{name: self.counts[name] for name in COUNTS},
         }

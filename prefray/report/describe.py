@@ -5,6 +5,7 @@ from typing import Any
 
 from prefray.data.account import reasons
 from prefray.model.memory import Plan
+from prefray.report.noise import noise_lines
 
 
 def data_lines(report: dict[str, Any]) -> Iterator[str]:
@@ -60,10 +61,8 @@ def update_words(metrics: dict[str, Any]) -> str:
 
 
 def eval_line(values: dict[str, Any], prefix: str = "") -> str:
-    found, parts = (
-        {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)},
-        [],
-    )
+    found = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
+    parts = []
     if "accuracy" in found:
         parts.append(
             f"accuracy {percent(found['accuracy'])} and loss {found['loss']:.4f}"
@@ -87,12 +86,7 @@ def length_line(report: dict[str, Any]) -> str:
 def result_lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["eval"]:
         yield f"At the end: {eval_line(summary['eval'])}"
-    noise, finding = summary["noise"], "not determined"
-    if noise["determined"]:
-        finding = f"{noise['epsilon']:.2f} (95%: {noise['low']:.2f} to {noise['high']:.2f})"
-    # A taste for length is learned rather than detected, so the two are shown together.
-    lengths = "" if "online" in summary else f". {length_line(summary['data'])}"
-    yield f"Unexplained label noise: {finding}{lengths}"
+    yield from noise_lines(summary["noise"], length_line(summary.get("online", summary["data"])))
 
 
 def percent(share: float | None) -> str:

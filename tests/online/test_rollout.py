@@ -30,6 +30,7 @@ def test_the_kl_is_over_every_reply_and_the_gap_over_the_tokens_that_are_trained
     metrics = made.metrics(np.array([[-3.5, -0.75], [-99, -99]], np.float32))
     assert metrics["kl"] == pytest.approx((1 + 0 + 5) / 3)
     assert metrics["logprob_gap"] == pytest.approx((0.5 + 0.25) / 3)
+    assert (made.counts["longer"], made.counts["shorter"]) == (1, 0)
     assert (metrics["score"], metrics["length"]) == (2, 2)
 
 

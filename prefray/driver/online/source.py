@@ -182,7 +182,7 @@ class OnlineSource(Contested):
         }
         metrics = rollout.metrics(update.logps if update else None)
         metrics["staleness"] = state.updates - flight.version
-        self.tally(rollout, metrics)
+        self.tally(rollout)
         first = rollout.groups[0]
         self.keep("train", state.step + 1, [sample_record(first.case, first.verdict)])
         if self.config.save_pairs:
@@ -192,18 +192,20 @@ class OnlineSource(Contested):
             f"busy/{role}": seconds for role, seconds in busy.items()
         }
 
-    def tally(self, rollout: Rollout, metrics: dict[str, Any]) -> None:
+    def tally(self, rollout: Rollout) -> None:
         kept = self.session.state.source
-        for name in ("prompts", *COUNTS):
-            kept[name] = kept.get(name, 0) + metrics[name]
+        for name in (*COUNTS, "longer", "shorter"):
+            kept[name] = kept.get(name, 0) + rollout.counts[name]
         kept["failures"] = kept.get("failures", 0) + 1 if rollout.all_failed else 0
         kept["barren"] = 0 if rollout.choices else kept.get("barren", 0) + 1
         if kept["barren"] == min(BARREN_STEPS, self.session.job.steps):
-            counts = ", ".join(f"{name}: {metrics[name]}" for name in COUNTS)
+            counts = ", ".join(f"{name}: {rollout.counts[name]}" for name in COUNTS)
             say(f"{kept['barren']} batches in a row gave no pair to learn from ({counts})")
 
     def summary(self) -> dict[str, Any]:
-        totals = {name: self.session.state.source[name] for name in ("prompts", *COUNTS)}
+        kept = self.session.state.source
+        totals, unequal = {name: kept[name] for name in COUNTS}, kept["longer"] + kept["shorter"]
+        totals["chosen_longer"] = kept["longer"] / unequal if unequal else None
         return {"online": {"engine": self.panel.engine, "staleness": self.staleness, **totals}}
 
     def close(self) -> None:

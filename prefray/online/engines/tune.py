@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 USUAL_ROWS = 64
@@ -26,9 +25,7 @@ def tune(model: PreTrainedModel) -> None:
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         return
     for module in model.modules():
-        if type(module) is NewGELUActivation:  # The same formula, in one pass where it takes eight.
-            module.forward = nn.GELU("tanh").forward
-        elif type(module) in (nn.Linear, Conv1D) and module.weight.dtype == torch.bfloat16:
+        if type(module) in (nn.Linear, Conv1D) and module.weight.dtype == torch.bfloat16:
             weight = module.weight if type(module) is nn.Linear else module.weight.T.contiguous()
             laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
             module.forward = partial(product, laid_out, module.bias)

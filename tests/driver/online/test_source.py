@@ -59,6 +59,7 @@ def learned(model, tmp_path_factory):
 def test_the_policy_learns_to_please_the_judge(learned):
     lines = read_metrics(learned[0])
     result = json.loads((learned[0] / "summary.json").read_text())["eval"]
+    assert "<svg" in (learned[0] / "report.html").read_text()
     assert result["win_rate_low"] > 0.6 and result["score"] > result["start_score"]
     assert result["prompts"] == 40 and result["win_rate"] == lines[-1]["eval/win_rate"]
     assert [line["step"] for line in lines if "eval/win_rate" in line] == [20, 40]
