@@ -23,7 +23,6 @@ from noise_tasks import TASKS, Rows, save_tiny_model
 import prefray
 from prefray.cluster.connect import connected
 from prefray.cluster.team import Team
-from prefray.driver.audit import audit
 from prefray.driver.staff import Staff
 
 EPOCHS, SEEDS, LENGTH_FLIPS = 3, (10, 11, 12), 0.4
@@ -84,7 +83,7 @@ class Bench:
         }
         lines: list[dict[str, Any]] = []
         if loss == "audit":
-            summary = audit(config, train_data=rows)
+            summary = prefray.audit(config, train_data=rows)
         else:
             given = {"train_data": rows, "eval_data": test, "callbacks": [lines.append]}
             summary = prefray.train(config, **given).summary

@@ -12,7 +12,6 @@ from noise_tasks import save_tiny_model
 
 import prefray
 from prefray.cluster.connect import connected
-from prefray.driver.audit import audit
 
 
 def main() -> None:
@@ -27,7 +26,7 @@ def main() -> None:
         "train": {"learning_rate": 1e-3},
     }
     with connected(), warm_actors():
-        audit(prefray.load_config(settings, sys.argv[3:]))
+        prefray.audit(prefray.load_config(settings, sys.argv[3:]))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from prefray.noise.suspects import suspects
 from prefray.report.console import say, status
 from prefray.report.describe import data_lines, length_line
 from prefray.report.noise import noise_lines
+from prefray.report.page import write_report
 from prefray.report.suspects import write_lines, write_sheet
 from prefray.storage import remove, staged
 
@@ -33,8 +34,8 @@ LEAST_IN_SHEET = 50
 def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
     """Estimate how noisy the labels are, and find those most likely wrong.
 
-    Writes suspects.jsonl, soft_labels.jsonl, relabel.csv and summary.json to the output folder,
-    and returns the summary. If the output holds a part of this same audit, goes on with it.
+    Writes suspects.jsonl, soft_labels.jsonl, relabel.csv, summary.json and report.html to the
+    output folder, and returns the summary. A stopped audit goes on where it was.
 
     Args:
         config: As for `train`. All of `data.train` is audited, and evaluation settings are unused.
@@ -63,6 +64,7 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
         f"{summary['audit']['suspects']:,} labels are more likely wrong than right. See"
         f" suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}",
     )
+    say(f"The report is {write_report(output.name)}")
     return summary
 
 

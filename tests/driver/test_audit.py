@@ -61,6 +61,8 @@ def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
         listed = [int(row["row"]) for row in csv.DictReader(file)]
     assert listed == [line["row"] for line in lines if line["score"] > 0.5]
 
+    assert "<svg" in (output / "report.html").read_text()
+
     softened, _ = prepare(str(output / "soft_labels.jsonl"))
     right = [json.loads(text)["chosen"].endswith("sings") for text in softened.column("text")]
     assert (len(right), np.mean(right) > 0.97) == (len(rows), True)
