@@ -11,6 +11,7 @@ train:
   learning_rate: 2.0e-7
 trainer:
   workers: 26
+  gpus: 1           # Wait for GPUs, and never start on a CPU.
   recompute: true
 reference:
   workers: 2

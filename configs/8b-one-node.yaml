@@ -11,6 +11,7 @@ train:
   learning_rate: 5.0e-7
 trainer:
   workers: 6        # FSDP2. With 8, the references share the trainers' GPUs.
+  gpus: 1           # Wait for GPUs, and never start on a CPU.
 reference:
   workers: 2        # Scoring is a third of the trainer's work.
 checkpoint:

@@ -34,6 +34,8 @@ def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
     except Lost:
         raise
     except kinds as error:
+        if isinstance(error, PrefrayError) and str(error).startswith(context):
+            raise
         raise PrefrayError(f"{context}: {str(error).strip()}") from error
 
 

@@ -21,15 +21,23 @@ from prefray.data.pairs import Logps, Pair
 from prefray.data.prepare import Preparer
 from prefray.data.prompts import Prompt, PromptPreparer, prompt_at
 from prefray.driver.finish import export_model
-from prefray.driver.job import length_limit, locate_policy, locate_reference
+from prefray.driver.job import (
+    length_limit,
+    locate_policy,
+    locate_reference,
+    refuse_other_vocabulary,
+    with_own_loss,
+)
 from prefray.driver.online.panel import start_generators, write
 from prefray.driver.online.relay import Relay
 from prefray.driver.online.share import Shared
+from prefray.driver.references import load_reference
 from prefray.driver.staff import Staff, precision_for
-from prefray.driver.trainers import Trainers
+from prefray.driver.trainers import Trainers, follow
 from prefray.errors import PrefrayError
 from prefray.losses import LossFunction
 from prefray.model.locate import locate
+from prefray.model.memory import LARGEST_PACK, Plan
 from prefray.noise.model import NoiseModel
 from prefray.online.judges.brief import brief
 from prefray.online.judges.function import JudgeFunction
@@ -97,7 +105,7 @@ class Trainer(Scoring):
 
     def __init__(self, config: ConfigLike, *, loss: LossFunction | None = None) -> None:
         self.loss = loss
-        super().__init__(config)
+        super().__init__(with_own_loss(load_config(config), loss))
 
     def start(self) -> None:
         source = (self.model, self.precision, self.max_length, self.config, self.loss)
@@ -149,9 +157,10 @@ class Reference(Scoring):
         trusted = self.config.model.trust_remote_code
         found = locate(str(model), trusted=trusted) if model else None
         found = found or locate_reference(self.config, self.model) or self.model
-        self.team.refuse_unseen(found.folders, "the reference model")
-        source = (found, self.precision, self.max_length, int(self.team.request.gpus))
-        gather(self.team.create(reference.Reference, *source))
+        refuse_other_vocabulary(found, self.tokenizer)
+        gather(load_reference(self.team, found, self.precision, self.max_length))
+        budget = self.config.trainer.tokens_per_pack or LARGEST_PACK[self.team.sites[0].device]
+        follow(self.team, Plan(budget, recompute=False))
 
     def score(self, pairs: Sequence[Pair]) -> Logps:
         """A row for each pair: the chosen reply's log-probability, then the rejected one's."""

@@ -89,7 +89,7 @@ class Zero(Backend):
         self.scorer = self.root.make_scorer(chunks_head=self.stage < 3)
         size = 4 * sum(value.numel() for value in exact.values())
         moments = 0 if policy.config.trainer.offload else 2 * size / self.ranks
-        self.state_bytes = moments + 2 * size / (self.ranks if self.stage > 1 else 1)
+        self.state_bytes = moments + size / (self.ranks if self.stage > 1 else 1)
         self.state_bytes += self.root.gathered_bytes * (self.stage == 3)
 
     def token_bytes(self) -> TokenBytes:

@@ -1,6 +1,7 @@
 """Host a plain object in a Ray actor, and call it with its types intact."""
 
 import gc
+import math
 import pickle
 import re
 import time
@@ -23,6 +24,8 @@ T = TypeVar("T")
 MALLOC = {"mmap_threshold": 1 << 32, "trim_threshold": 1 << 40, "hugetlb": 1}
 ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in MALLOC.items())}
 BROKEN_LINK = re.compile(r"gloo|NCCL|c10d|Connection (closed|reset) by peer|Application timeout")
+BROKEN_GPU = re.compile(r"CUDA error: (uncorrectable|unspecified launch|unknown|.*unavailable)")
+START_SECONDS = 900
 CAUSE_SECONDS = 3
 """How long a broken link waits for news of what broke it."""
 
@@ -80,7 +83,9 @@ def encode(action: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:
 def portable(error: Exception) -> Exception:
     cause = error.__cause__ if isinstance(error, PrefrayError) else error
     if isinstance(cause, RuntimeError) and BROKEN_LINK.search(str(cause)):
-        return BrokenLink(f"a link between actors broke: {str(cause).splitlines()[0]:.300}")
+        return BrokenLink(f"a link between actors broke: {' '.join(str(cause).split()):.600}")
+    if isinstance(cause, RuntimeError) and BROKEN_GPU.search(str(cause)):
+        return Lost(f"a GPU failed: {str(cause).splitlines()[0]}")
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(cloudpickle.dumps(error))
@@ -95,7 +100,7 @@ def portable(error: Exception) -> Exception:
 class Pending(Generic[T]):
     owner: str
     reference: Any
-    timeout: float | None
+    timeout: float
 
     def result(self) -> T:
         return gather([self])[0]
@@ -121,7 +126,7 @@ class Pending(Generic[T]):
 def gather(calls: Sequence[Pending[T]]) -> list[T]:
     """Wait for all, but raise as soon as one fails: the others may be waiting for it."""
     waiting, values = {call.reference: call for call in calls}, {}
-    limit = max((call.timeout or float("inf") for call in calls), default=0)
+    limit = max((call.timeout for call in calls), default=0)
     deadline, failure = time.monotonic() + limit, None
     while waiting and (left := deadline - time.monotonic()) > 0:
         for reference in ray.wait(list(waiting), timeout=min(left, 3600))[0]:
@@ -146,21 +151,19 @@ class Actor(Generic[R]):
         self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote()
 
     def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
-        return self.send(encode(run, function, *args, **kwargs), timed=False)
+        return self.send(encode(run, function, *args, **kwargs), max(self.timeout, START_SECONDS))
 
     def create(self, role: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Pending[None]:
-        return self.send(encode(create, role, *args, **kwargs), timed=False)
+        """This has no time limit, because it may include a long download."""
+        return self.send(encode(create, role, *args, **kwargs), math.inf)
 
     def call(
         self, method: Callable[Concatenate[R, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Pending[T]:
         return self.send(encode(call, method, *args, **kwargs))
 
-    def send(self, message: bytes, timed: bool = True) -> Pending[Any]:
-        """Starting up is not timed, because it may include a long download."""
-        return Pending(
-            self.name, self.handle.handle.remote(message), self.timeout if timed else None
-        )
+    def send(self, message: bytes, timeout: float | None = None) -> Pending[Any]:
+        return Pending(self.name, self.handle.handle.remote(message), timeout or self.timeout)
 
     def release(self) -> None:
         ray.kill(self.handle)

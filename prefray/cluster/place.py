@@ -19,11 +19,17 @@ class Want:
     settings: RoleConfig
     gpus: int | None
     """For each worker. None takes one, or a share of one, if the role's nodes have any."""
+    insists: bool = False
+    """Makes None ask for a GPU even if they have none."""
 
     @property
     def labels(self) -> dict[str, str]:
         accelerator = self.settings.accelerator
         return self.settings.labels | ({ACCELERATOR: accelerator} if accelerator else {})
+
+    def whole_gpus(self, nodes: Sequence[Node]) -> int:
+        has_any = self.insists or any(node.gpus and self.suits(node) for node in nodes)
+        return int(has_any) if self.gpus is None else self.gpus
 
     def suits(self, node: Node) -> bool:
         return node.labels_unknown or self.labels.items() <= node.labels.items()
@@ -71,7 +77,7 @@ def offers(wants: Sequence[Want], nodes: Sequence[Node]) -> Iterator[list[Reques
         Request(
             want,
             want.settings.cpus or even,
-            any(n.gpus and want.suits(n) for n in nodes) if want.gpus is None else want.gpus,
+            want.whole_gpus(nodes),
         )
         for want in wants
     ]

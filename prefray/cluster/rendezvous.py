@@ -20,9 +20,9 @@ class Meeting(NamedTuple):
     address: str
     port: int
 
-    def store(self) -> TCPStore:
+    def store(self, timeout: timedelta = JOIN) -> TCPStore:
         use_node_interface()
-        return TCPStore(self.address, self.port, is_master=False, timeout=JOIN)
+        return TCPStore(self.address, self.port, is_master=False, timeout=timeout)
 
 
 def host_meeting() -> Meeting:
@@ -38,13 +38,14 @@ def host_meeting() -> Meeting:
 
 def join_ranks(meeting: Meeting, rank: int, ranks: int, timeout: float) -> None:
     """Form torch's default process group."""
+    # The driver notices a hung rank; this only has to outlast it, and the slowest rank's loading.
+    patience = timedelta(hours=2, seconds=10 * timeout)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
-        store=meeting.store(),
+        store=meeting.store(patience),
         rank=rank,
         world_size=ranks,
-        # The driver notices a hung rank; this only has to outlast it, and loading.
-        timeout=JOIN + timedelta(seconds=2 * timeout),
+        timeout=patience,
     )
 
 

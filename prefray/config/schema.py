@@ -69,6 +69,11 @@ class TrainConfig(Section):
             self.epochs = 1
         return self
 
+    @property
+    def is_open_ended(self) -> bool:
+        """Whether the updates made so far do not depend on how many follow."""
+        return self.schedule == "constant" and not self.warmup
+
 
 class EvalConfig(Section):
     every: PositiveInt | None = None
@@ -109,6 +114,8 @@ class TrainerConfig(RoleConfig):
 class ReferenceConfig(RoleConfig):
     name: Name | None = None
     """Another model with the same vocabulary. By default, the policy as it starts."""
+    revision: Name | None = None
+    """For `reference.name` on the hub."""
     gpus: NonNegativeInt | None = None
     """For each worker, which spreads its layers over them. By default one or a share of one."""
 
@@ -125,7 +132,8 @@ class ClusterConfig(Section):
     """Seconds to wait for nodes or busy resources. By default 900 on an autoscaling cluster;
     on another, 30 for what is busy and none for what is absent."""
     timeout: PositiveFloat = 3600
-    """Seconds after which an actor that has not answered counts as dead."""
+    """Seconds after which an actor that has not answered counts as dead. Saving, resuming and
+    exporting get ten times as long."""
     restarts: NonNegativeInt = 5
     """How often a run rebuilds lost actors before it gives up."""
 
@@ -163,6 +171,8 @@ class Config(Section):
     def uses_its_sections(self) -> Self:
         if not self.uses_reference and self.reference != ReferenceConfig():
             raise ValueError(f"reference has no effect: {self.loss.type} uses none")
+        if self.reference.revision and not self.reference.name:
+            raise ValueError("reference.revision has no effect without reference.name")
         if self.online and self.eval.win_rate:
             raise ValueError("eval.win_rate has no effect: an online run uses its online section")
         return self

@@ -20,6 +20,7 @@ from prefray.driver.job import Job, prepare_job
 from prefray.driver.online.contest import Contest
 from prefray.driver.online.panel import Panel
 from prefray.driver.online.share import Shared
+from prefray.driver.references import load_reference
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
 from prefray.model.locate import Located, locate
@@ -101,13 +102,7 @@ def on_pairs(job: Job, pairs: PairSet, saved: Located, staff: Staff) -> dict[str
     with staff.hire("reference" if job.reference else "trainer") as team:
 
         def scores(model: Located) -> Logps:
-            team.refuse_unseen(model.folders, "the model")
-            gpus = int(team.request.gpus)
-            gather(
-                team.create(
-                    Reference, model, precision_for(job.config, team), job.longest_row, gpus
-                )
-            )
+            gather(load_reference(team, model, precision_for(job.config, team), job.longest_row))
             batches = in_order(pairs, BATCH_PAIRS * len(team.actors))
             return np.concatenate(
                 [Shared(team, Reference.score_rows, pairs.take(b)).result() for b in batches]

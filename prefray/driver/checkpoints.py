@@ -44,9 +44,9 @@ class Checkpoints:
         folder = self.at(state.step)
         arrays: dict[str, Any] = {}
         try:
-            with explained(f"cannot write the checkpoint {folder}", OSError):
+            with self.output.writing():
                 remove(folder)
-                trainers.call(Trainer.save, folder / "trainer")
+                trainers.store(Trainer.save, folder / "trainer")
                 driver = without_arrays(state.state_dict(), arrays)
                 write_whole(folder / "arrays.safetensors", safetensors.numpy.save(arrays))
                 record = {"format": FORMAT, "journals": self.output.sync(), "driver": driver}

@@ -36,11 +36,17 @@ class Crew:
     def __init__(self, job: Job, loss: LossFunction | None, checkpoints: Checkpoints) -> None:
         self.job, self.loss, self.checkpoints = job, loss, checkpoints
         self.held: Trainers | None = None
+        self.on_gpus: set[str] = set()
+        """These roles wait for GPUs after a loss, and do not move to the CPU."""
 
     @property
     def trainers(self) -> Trainers:
         assert self.held
         return self.held
+
+    def check(self) -> None:
+        if self.held:
+            self.held.check()
 
     def holds(self, state: State) -> bool:
         """Whether the trainer has the weights that go with this state."""
@@ -48,7 +54,8 @@ class Crew:
 
     @contextmanager
     def assembled(self, state: State) -> Iterator[None]:
-        job, staff = self.job, Staff(self.job.config)
+        job, staff = self.job, Staff(self.job.config, self.on_gpus)
+        self.on_gpus = {role for role, request in staff.requests.items() if request.gpus}
         if self.held and self.held.team.request.gpus != staff.requests["trainer"].gpus:
             self.checkpoints.save(state, self.held)  # It has to share its GPUs now.
             self.close()
@@ -115,9 +122,9 @@ class Crew:
         state.plan = self.trainers.prepare(self.job.longest_pair, state.plan)
         if state.step:
             self.trainers.load(
-                self.checkpoints.at(state.step) / "trainer", state.updates, state.ranks
+                self.checkpoints.at(state.step) / "trainer", state.updates, state.trainer["workers"]
             )
-        state.ranks = self.job.config.trainer.workers
+        state.trainer = self.job.config.trainer.model_dump()
 
     def dismiss(self, role: str) -> None:
         if role != "trainer" or not self.held:

@@ -17,6 +17,10 @@ from prefray.storage import Folder, move, remove, staged
 def finish(session: Session, source: Source) -> dict[str, Any]:
     """summary.json comes last, and marks the run as finished."""
     job, state = session.job, session.state
+    # One process can still be saved if the export fails, and only an open-ended run can go on.
+    config = job.config
+    if config.checkpoint.every and (config.trainer.is_distributed or config.train.is_open_ended):
+        session.checkpoints.save(state, session.crew.trainers)
     export(session, "model")
     write_suspects(session)
     assert state.plan
@@ -45,11 +49,15 @@ def export(session: Session, name: str) -> Folder:
 def export_model(trainers: Trainers, tokenizer: PreTrainedTokenizerBase, folder: Folder) -> None:
     """The folder gets its name only once it is complete."""
     partial = folder.with_name(f"{folder.name}.partial")
-    with explained(f"cannot write the model to {folder}", OSError):
+    with explained(f"cannot write the model to {folder}", Exception):
         remove(partial)
-        with staged(partial) as local:
-            tokenizer.save_pretrained(local)
-        trainers.refuse_unseen(partial)
-        trainers.call(Trainer.export, partial)
+        try:
+            with staged(partial) as local:
+                tokenizer.save_pretrained(local)
+            trainers.refuse_unseen(partial)
+            trainers.store(Trainer.export, partial)
+        except Exception:
+            remove(partial)  # A full disk needs the room for a checkpoint.
+            raise
         remove(folder)
         move(partial, folder.name)

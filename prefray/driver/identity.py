@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from prefray.config import Config
+from prefray.config import Config, load_config
 from prefray.data.pairset import PairSet
 from prefray.driver.job import Job
 
 HARMLESS = (
-    *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*", "model.lora.merge"),
+    *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*"),
     *("*.workers", "*.cpus", "*.gpus", "*.labels.*", "*.accelerator"),
     *("trainer.tokens_per_pack", "trainer.recompute", "trainer.offload"),
     *("online.tensor_parallel", "online.gpu_memory", "online.eval_prompts", "online.judge.url"),
     *("online.judge.concurrency", "online.judge.timeout", "online.judge.retries"),
     *("online.judge.max_failures", "online.judge.api_key_env"),
     # These count by their content, under `contents`.
-    *("model.name", "model.revision", "model.trust_remote_code", "reference.name"),
+    *("model.name", "*.revision", "model.trust_remote_code", "reference.name"),
     *("data.train", "data.eval", "data.max_skipped", "online.offline_data"),
 )
 LENGTH = ("train.epochs", "train.max_steps")
@@ -37,6 +37,25 @@ def contents(job: Job, functions: dict[str, Any]) -> dict[str, Any]:
         **job.digests,
         **{f"the {name}": f and name_of(f) for name, f in functions.items()},
     }
+
+
+def with_commits(job: Job) -> Config:
+    """The config, with each model from the hub fixed at the commit that the run uses."""
+    config, models = job.config, {"model": job.policy}
+    if job.reference and config.reference.name:
+        models["reference"] = job.reference
+    commits = {key: (model.adapter or model).commit for key, model in models.items()}
+    return load_config(config, [f"{key}.revision={at}" for key, at in commits.items() if at])
+
+
+def as_before(config: Config, before: Config) -> Config:
+    """A resumed run keeps its commits, though the hub may have moved on."""
+    kept = []
+    for key in ("model", "reference"):
+        new, old = getattr(config, key), getattr(before, key)
+        if old.revision and new.name == old.name and not new.revision:
+            kept.append(f"{key}.revision={old.revision}")
+    return load_config(config, kept)
 
 
 def name_of(function: Any) -> str:
@@ -57,9 +76,7 @@ def digest(pairs: PairSet) -> str:
 
 def differences(before: Config, now: Config) -> list[str]:
     old, new = dict(flat(before.model_dump())), dict(flat(now.model_dump()))
-    # With a constant rate, the updates made so far do not depend on how many follow.
-    open_ended = now.train.schedule == "constant" and not now.train.warmup
-    harmless = (*HARMLESS, *LENGTH) if open_ended else HARMLESS
+    harmless = (*HARMLESS, *LENGTH) if now.train.is_open_ended else HARMLESS
     return [
         f"{key} was {old.get(key)} and is now {new.get(key)}"
         for key in old | new

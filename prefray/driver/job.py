@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from prefray.config import Config
+from prefray.config import Config, load_config
 from prefray.data.account import account, refuse_losses
 from prefray.data.digest import text_digest
 from prefray.data.order import Order
@@ -114,12 +114,8 @@ def prepare_job(
     models = {policy, reference or policy}
     size = min(model.config().get_text_config().vocab_size for model in models)
     tokenizer = policy.tokenizer()
-    if (
-        reference
-        and reference != policy
-        and reference.tokenizer().get_vocab() != tokenizer.get_vocab()
-    ):
-        raise PrefrayError(f"the reference {reference.name} has another vocabulary than the policy")
+    if reference and reference != policy:
+        refuse_other_vocabulary(reference, tokenizer)
     max_length = length_limit(config, models)
 
     preparer = Preparer(data, tokenizer, max_length, cache_folder(config))
@@ -174,8 +170,20 @@ def locate_policy(config: Config) -> Located:
 
 def locate_reference(config: Config, policy: Located) -> Located | None:
     if config.reference.name:
-        return locate(config.reference.name, trusted=config.model.trust_remote_code)
+        return locate(
+            config.reference.name, config.reference.revision, config.model.trust_remote_code
+        )
     return policy if config.uses_reference else None
+
+
+def refuse_other_vocabulary(model: Located, tokenizer: PreTrainedTokenizerBase) -> None:
+    if model.tokenizer().get_vocab() != tokenizer.get_vocab():
+        raise PrefrayError(f"{model.name} has another vocabulary than the policy")
+
+
+def with_own_loss(config: Config, loss: object) -> Config:
+    """The `auto` recipe must not alter a user's loss."""
+    return load_config(config, ["loss.type=dpo"] if loss and config.loss.type == "auto" else [])
 
 
 def length_limit(config: Config, models: Iterable[Located]) -> int:

@@ -19,13 +19,15 @@ MISSED_BEATS = 4
 
 
 @contextmanager
-def locked(folder: Folder) -> Iterator[None]:
-    path = folder / NAME
+def locked(folder: Folder) -> Iterator[threading.Event]:
+    """The event is set if this process stood still for so long that another run took over."""
+    path, ousted = folder / NAME, threading.Event()
     with ExitStack() as stack:
-        if not (isinstance(path, Path) and lock_file(path, stack)):
-            stack.enter_context(leased(path))
-        stack.callback(path.unlink, missing_ok=True)
-        yield
+        if isinstance(path, Path) and lock_file(path, stack):
+            stack.callback(path.unlink, missing_ok=True)
+        else:
+            stack.enter_context(leased(path, ousted))
+        yield ousted
 
 
 def lock_file(path: Path, stack: ExitStack) -> bool:
@@ -42,7 +44,7 @@ def lock_file(path: Path, stack: ExitStack) -> bool:
 
 
 @contextmanager
-def leased(path: Folder) -> Iterator[None]:
+def leased(path: Folder, ousted: threading.Event) -> Iterator[None]:
     """A live run keeps rewriting the file. Watching for that needs no two clocks to agree."""
     if found := content(path):
         say(f"Checking whether the run that last used {path.parent} is still alive")
@@ -60,7 +62,9 @@ def leased(path: Folder) -> Iterator[None]:
     def beat() -> None:
         while not done.wait(BEAT_SECONDS):
             with suppress(Exception):  # The store may be back by the next beat.
-                path.write_bytes(secrets.token_hex().encode())
+                if not content(path).startswith(mine):
+                    return ousted.set()
+                path.write_bytes(mine + secrets.token_hex().encode())
 
     thread = threading.Thread(target=beat, daemon=True)
     thread.start()
@@ -69,7 +73,8 @@ def leased(path: Folder) -> Iterator[None]:
     finally:
         done.set()
         thread.join()
-        path.unlink(missing_ok=True)
+        if not ousted.is_set():
+            path.unlink(missing_ok=True)
 
 
 def content(path: Folder) -> bytes:

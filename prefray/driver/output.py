@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import secrets
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -28,6 +30,7 @@ class Output:
     def __init__(self, name: str) -> None:
         self.name, self.folder = name, folder_at(name)
         self.model = self.folder / "model"
+        self.ousted = threading.Event()
 
     def refuse_if_unsafe(self) -> None:
         if isinstance(self.folder, Path) and "working_dir_files" in self.folder.resolve().parts:
@@ -49,7 +52,7 @@ class Output:
                 if isinstance(self.folder, Path):
                     self.folder.mkdir(parents=True, exist_ok=True)
                     stack.callback(remove_if_empty, self.folder)
-                stack.enter_context(lock.locked(self.folder))
+                self.ousted = stack.enter_context(lock.locked(self.folder))
                 self.local = stack.enter_context(fetched(self.folder, *JOURNALS))
             try:
                 yield
@@ -75,11 +78,14 @@ class Output:
             refuse_newer_format(record, self.folder)
             return load_config(record["config"]), record["contents"]
 
-    def record(self, config: Config, contents: dict[str, Any]) -> None:
-        """run.json is what resume goes by, so config.yaml is the user's to edit and to run."""
+    def record(self, config: Config, contents: dict[str, Any]) -> str:
+        """Returns the run's id. Resume goes by run.json, so config.yaml is the user's to edit."""
         settings = config.model_dump(mode="json")
-        self.write(RECORD, {"format": FORMAT, "contents": contents, "config": settings})
+        identity: str = self.read(RECORD)["id"] if self.has_run() else secrets.token_hex(8)
+        record = {"format": FORMAT, "id": identity, "contents": contents, "config": settings}
+        self.write(RECORD, record)
         self.write("config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        return identity
 
     def read(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes())
@@ -115,6 +121,8 @@ class Output:
                 os.truncate(self.local / name, min(size, sizes.get(name, 0)))
 
     def writing(self) -> AbstractContextManager[None]:
+        if self.ousted.is_set():
+            raise PrefrayError(f"another run has taken over the output {self.name}")
         # An object store's client has errors of its own, such as for missing credentials.
         kind = OSError if isinstance(self.folder, Path) else Exception
         return explained(f"cannot write to the output {self.name}", kind)

@@ -65,6 +65,13 @@ class Scored:
         self.logps, self.known, self.looked_up = state["logps"], state["known"], True
 
 
+def load_reference(
+    team: Team[Reference], model: Located, precision: Precision, max_length: int
+) -> list[Pending[None]]:
+    team.refuse_unseen(model.folders, "the model")
+    return team.create(Reference, model, precision, max_length, int(team.request.gpus))
+
+
 class References:
     def __init__(self, team: Team[Reference] | None, cache: ScoreCache, take_turns: bool) -> None:
         """Processes that share CPU cores slow each other down, so there they `take_turns`."""
@@ -75,9 +82,7 @@ class References:
     def load(self, model: Located, precision: Precision, max_length: int) -> None:
         """Returns while the model is still loading."""
         if self.team:
-            self.team.refuse_unseen(model.folders, "the reference model")
-            gpus = int(self.team.request.gpus)
-            self.loading = self.team.create(Reference, model, precision, max_length, gpus)
+            self.loading = load_reference(self.team, model, precision, max_length)
 
     def prepare(self, plan: Plan) -> str | None:
         gather(self.loading)

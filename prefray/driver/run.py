@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from prefray.cluster.connect import has_cluster
 from prefray.config import ConfigLike, load_config
+from prefray.driver.checkpoints import Checkpoints
 from prefray.driver.finish import finish
-from prefray.driver.identity import contents, differences
-from prefray.driver.job import Job, prepare_job
+from prefray.driver.identity import as_before, contents, differences, with_commits
+from prefray.driver.job import Job, prepare_job, with_own_loss
 from prefray.driver.output import Output
 from prefray.driver.session import Callback
 from prefray.driver.supervise import Supervisor
@@ -52,15 +53,15 @@ def train(
         PrefrayError: For bad input, with a message that names the cause.
     """
     started = time.monotonic()
-    settings = load_config(config)
-    if loss and settings.loss.type == "auto":  # The recipe must not alter a user's loss.
-        settings = load_config(settings, ["loss.type=dpo"])
+    settings = with_own_loss(load_config(config), loss)
     # On a cluster it is the nodes that need it, and they say so themselves.
     if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
         raise needs_extra("deepspeed", "trainer.backend: deepspeed")
     output = Output(settings.output)
     output.refuse_if_unsafe()
     with output.opened():
+        if output.has_run():
+            settings = as_before(settings, output.recorded()[0])
         with status("Preparing the data"):
             job = prepare_job(settings, train_data, eval_data, judge)
             found = contents(job, {"custom loss": loss})
@@ -71,11 +72,10 @@ def train(
         else:
             supervisor = Supervisor(job, output, loss, callbacks, started)
             (output.folder / "summary.json").unlink(missing_ok=True)  # The run was made longer.
-            output.record(job.config, found)
+            identity = output.record(with_commits(job), found)
             say("Starting Ray and loading the models")
-            with tracking(
-                job.config, output.folder, output.local, supervisor.state.step
-            ) as trackers:
+            place = (identity, output.folder, output.local, supervisor.state.step)
+            with tracking(job.config, *place) as trackers:
                 supervisor.callbacks = [*trackers, *callbacks]
                 summary = supervisor.run(finish)
     say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
@@ -100,9 +100,10 @@ def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
 
 
 def finished(output: Output, job: Job) -> dict[str, Any] | None:
-    if not (output.folder / "summary.json").exists():
-        return None
-    summary = output.read("summary.json")
-    if summary["steps"] > job.steps:
+    path = output.folder / "summary.json"
+    summary = output.read(path.name) if path.exists() else {}
+    checkpoints = Checkpoints(output, job.config.checkpoint.keep).steps()
+    if max([summary.get("steps", 0), *checkpoints]) > job.steps:
         raise PrefrayError(f"the run in {output.name} is already past update {job.steps}")
-    return summary if summary["stopped_early"] or summary["steps"] == job.steps else None
+    is_over = summary.get("stopped_early") or summary.get("steps") == job.steps
+    return summary if is_over else None

@@ -1,13 +1,17 @@
 """Place a job's roles on the cluster, and start a team of actors for each."""
 
+import time
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from prefray.cluster.nodes import live_nodes, possible_nodes
 from prefray.cluster.place import Want, place
 from prefray.cluster.team import Team
 from prefray.config import Config
-from prefray.errors import PrefrayError
+from prefray.errors import Lost, PrefrayError
 from prefray.model.load import Precision
+from prefray.report.console import say
 
 WAIT_FOR_BUSY, WAIT_FOR_NODES = 30, 900
 
@@ -31,11 +35,23 @@ def precision_for(config: Config, team: Team[Any]) -> Precision:
 
 
 class Staff:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, on_gpus: Collection[str] = ()) -> None:
+        """Waits, if the config allows it, until the cluster has nodes enough for all roles."""
         self.config, possible = config, possible_nodes()
-        requests, shortfall = place(wants(config), possible or live_nodes())
-        if shortfall and not config.cluster.wait:
-            raise PrefrayError(f"{shortfall}. If more nodes are on their way, set cluster.wait")
+        wanted = [replace(want, insists=want.role in on_gpus) for want in wants(config)]
+        deadline, told = time.monotonic() + (config.cluster.wait or 0), False
+        while True:
+            self.nodes = live_nodes()
+            requests, shortfall = place(wanted, possible or self.nodes)
+            if not shortfall:
+                break
+            if possible or time.monotonic() >= deadline:
+                advice = "" if possible else ". If more nodes are on their way, raise cluster.wait"
+                raise PrefrayError(shortfall + advice)
+            if not told:
+                say(f"Waiting up to {config.cluster.wait:g} s for nodes, since {shortfall}")
+                told = True
+            time.sleep(1)
         self.requests = {request.want.role: request for request in requests}
         self.wait: float = WAIT_FOR_NODES if possible else WAIT_FOR_BUSY
         if config.cluster.wait is not None:
@@ -45,4 +61,9 @@ class Staff:
         """The caller releases the team, which is a context manager."""
         if role not in self.requests:
             raise PrefrayError(f"this config has no {role}")
-        return Team(self.requests[role], self.wait, self.config.cluster.timeout)
+        try:
+            return Team(self.requests[role], self.wait, self.config.cluster.timeout)
+        except PrefrayError as error:
+            if len(live_nodes()) < len(self.nodes):  # Ray takes a while to notice a dead one.
+                raise Lost("a node was lost while the roles were being placed") from error
+            raise

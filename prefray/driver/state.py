@@ -9,7 +9,7 @@ from prefray.model.memory import Plan
 from prefray.noise.model import NoiseModel
 
 PLAIN = (
-    *("step", "updates", "pairs", "seconds", "precision", "ranks"),
+    *("step", "updates", "pairs", "seconds", "precision", "trainer"),
     *("line", "evaluation", "stopped", "source"),
 )
 
@@ -24,7 +24,8 @@ class State:
         self.seconds = 0.0
         self.precision: Precision | None = None
         self.plan: Plan | None = None
-        self.ranks = job.config.trainer.workers
+        self.trainer = job.config.trainer.model_dump()
+        """The settings of the trainer that made the plan, and that holds the weights."""
         self.line: dict[str, Any] | None = None
         """The last update's metrics, until they are logged."""
         self.evaluation: dict[str, Any] | None = None

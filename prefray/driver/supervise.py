@@ -37,23 +37,21 @@ class Supervisor:
         callbacks: Sequence[Callback] = (),
         started: float | None = None,
     ) -> None:
-        """`output` must be open. Record the run in it after this, and before `run`."""
+        """`output` must be open, and have the run recorded before `run`."""
         self.job, self.output, self.callbacks = job, output, callbacks
         self.objective = Objective(job.config.loss, loss)
         self.checkpoints = Checkpoints(output, job.config.checkpoint.keep)
         self.crew = Crew(job, loss, self.checkpoints)
         self.state, self.restarts = self.restored(), 0
         self.started = (started or time.monotonic()) - self.state.seconds
-        if self.state.step and output.recorded()[0].trainer != job.config.trainer:
-            self.state.plan = None  # It was made for other ranks, or the user wants another.
-        if self.state.step > job.steps:
-            raise PrefrayError(f"the run in {output.name} is already past update {job.steps}")
 
     def restored(self) -> State:
         state = State(self.job)
         self.checkpoints.restore(state)
         if state.step:
             say(f"Resuming after update {state.step}")
+        if state.trainer != self.job.config.trainer.model_dump():
+            state.plan = None  # It was made for other ranks, or the user wants another.
         return state
 
     def run(self, finish: Callable[[Session, Source], T]) -> T:
@@ -64,8 +62,9 @@ class Supervisor:
                 try:
                     return self.attempt(finish, signals)
                 except Lost as lost:
+                    self.crew.check()
                     if signals.received or self.restarts == self.job.config.cluster.restarts:
-                        self.save()
+                        self.save(signals)
                         signals.check()
                         raise PrefrayError(
                             f"{lost}. The run has restarted {self.restarts} time(s), which is the"
@@ -73,9 +72,7 @@ class Supervisor:
                         ) from None
                     self.recover(lost)
                 except BaseException:
-                    if not signals.insisted:
-                        with signals:
-                            self.save()
+                    self.save(signals)
                     raise
 
     def attempt(self, finish: Callable[[Session, Source], T], signals: Signals) -> T:
@@ -110,10 +107,12 @@ class Supervisor:
         if self.state.plan and self.state.plan != before.plan:
             say(f"From now on it uses {plan_words(self.state.plan)}")
 
-    def save(self) -> None:
-        if self.state.step and self.crew.holds(self.state) and not self.checkpoints.failed:
+    def save(self, signals: Signals) -> None:
+        wanted = self.state.step and not (signals.insisted or self.checkpoints.failed)
+        if wanted and self.crew.holds(self.state):
             try:
-                self.checkpoints.save(self.state, self.crew.trainers)
+                with signals:
+                    self.checkpoints.save(self.state, self.crew.trainers)
                 say(f"Update {self.state.step} is saved; the same command goes on from there")
             except PrefrayError as error:
                 say(f"The run could not be saved: {error}")

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate
 
@@ -21,6 +23,8 @@ from prefray.roles.role import ScoringRole
 from prefray.roles.trainer import Trainer, Update
 from prefray.storage import Folder
 
+PING_SECONDS, STORAGE_PATIENCE = 60, 10
+
 
 class Trainers:
     def __init__(
@@ -34,10 +38,11 @@ class Trainers:
     ) -> None:
         """Returns while the model is still loading."""
         self.team, self.updates = team, 0
+        self.is_distributed = config.trainer.is_distributed
         self.sound = False
         """Whether the weights are those after `updates`, with every rank free to save them."""
         team.refuse_unseen(model.folders, "the model")
-        if config.trainer.is_distributed:
+        if self.is_distributed:
             meeting, ranks = team.actors[0].run(host_meeting).result(), len(team.actors)
             joining = [
                 actor.run(join_ranks, meeting, rank, ranks, config.cluster.timeout)
@@ -62,7 +67,26 @@ class Trainers:
     def call(
         self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        return self.wait(self.team.call(method, *args, **kwargs))
+        return self.wait(self.ask(method, *args, **kwargs))
+
+    def ask(
+        self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> list[Pending[T]]:
+        if not self.sound:
+            raise Lost("the trainer's ranks are out of step since an earlier failure")
+        return self.team.call(method, *args, **kwargs)
+
+    def store(
+        self, method: Callable[Concatenate[Trainer, P], None], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        """A call that moves the whole model to or from storage, which may take far longer."""
+        limit = STORAGE_PATIENCE * self.team.actors[0].timeout
+        self.wait([replace(call, timeout=limit) for call in self.ask(method, *args, **kwargs)])
+
+    def check(self) -> None:
+        """Find out whether the ranks went down with another role, as on a lost node."""
+        with suppress(Lost):
+            self.wait([replace(call, timeout=PING_SECONDS) for call in self.ask(id)])
 
     def wait(self, calls: Sequence[Pending[T]]) -> T:
         """The first answer. If a rank fails, the others may be left waiting for it for good."""
@@ -70,7 +94,7 @@ class Trainers:
         try:
             answer = gather(calls)[0]
         except Exception as error:
-            alone = len(self.team.actors) == 1 and not isinstance(error, Lost)
+            alone = not (self.is_distributed or isinstance(error, Lost))
             self.sound = alone or isinstance(error, UpdateRefused)  # All ranks refuse together.
             raise
         self.sound = True
@@ -87,7 +111,7 @@ class Trainers:
         return self.call(Trainer.score, pairs)
 
     def load(self, folder: Folder, updates: int, ranks: int) -> None:
-        self.call(Trainer.load, folder, updates, ranks)
+        self.store(Trainer.load, folder, updates, ranks)
         self.updates = updates
 
     def refuse_unseen(self, output: Folder) -> None:

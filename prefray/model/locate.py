@@ -96,13 +96,13 @@ def find(name: str, revision: str | None, trusted: bool) -> tuple[Located, Path]
         return Located(str(folder.resolve()), None, trusted), described_by(folder)[0]
     try:
         try:
-            description = Path(hf_hub_download(name, "config.json", revision=revision))
-        except EntryNotFoundError:
             description = Path(hf_hub_download(name, ADAPTER_CONFIG, revision=revision))
+        except EntryNotFoundError:
+            description = Path(hf_hub_download(name, "config.json", revision=revision))
     except HFValidationError:
         raise PrefrayError(f"the model folder {name} does not exist") from None
     except Exception as error:
-        cause = str(error.__context__ or error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0]
         raise PrefrayError(
             f"the model {name} is not a folder, and the hub did not give it: {cause}"
         ) from error

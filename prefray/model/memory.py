@@ -1,5 +1,6 @@
 """Derive the token budget, and whether to recompute activations, from the memory at hand."""
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,5 +113,8 @@ def container_room(cgroup: Path) -> float:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    on_cpu = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    """The CPU's allocator, cuBLAS, Triton and NCCL have only words for it."""
+    words = re.search("can't allocate memory|out of memory|ALLOC_FAILED", str(error))
+    return bool(words and isinstance(error, RuntimeError)) or isinstance(
+        error, torch.OutOfMemoryError | MemoryError
+    )

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from prefray.config import Config
-from prefray.data.digest import text_digest
 from prefray.errors import explained, needs_extra
 from prefray.storage import Folder
 
@@ -15,7 +14,9 @@ Tracker = Callable[[dict[str, Any]], None]
 
 
 @contextmanager
-def tracking(config: Config, folder: Folder, local: Path, done: int) -> Iterator[list[Tracker]]:
+def tracking(
+    config: Config, identity: str, folder: Folder, local: Path, done: int
+) -> Iterator[list[Tracker]]:
     """`done` is the update after which the run starts."""
     for name in config.trackers:
         if not find_spec(name):
@@ -26,7 +27,9 @@ def tracking(config: Config, folder: Folder, local: Path, done: int) -> Iterator
             if "tensorboard" in config.trackers:
                 trackers.append(stack.enter_context(tensorboard(folder, done)))
             if "wandb" in config.trackers:
-                trackers.append(stack.enter_context(weights_and_biases(config, folder, local)))
+                trackers.append(
+                    stack.enter_context(weights_and_biases(config, identity, folder, local))
+                )
         yield trackers
 
 
@@ -46,12 +49,13 @@ def tensorboard(folder: Folder, done: int) -> Iterator[Tracker]:
 
 
 @contextmanager
-def weights_and_biases(config: Config, folder: Folder, local: Path) -> Iterator[Tracker]:
+def weights_and_biases(
+    config: Config, identity: str, folder: Folder, local: Path
+) -> Iterator[Tracker]:
     """The project, the entity and the key come from W&B's own environment variables."""
     import wandb
 
     settings = config.model_dump(mode="json")
-    identity = text_digest(str(folder), config.model, config.loss, config.seed)[:16]
     with wandb.init(
         dir=local, id=identity, name=folder.name, resume="allow", config=settings
     ) as run:

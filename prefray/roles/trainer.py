@@ -90,6 +90,8 @@ class Trainer(ScoringRole):
         # Only a user's loss could draw random numbers. This way they need no saving.
         torch.manual_seed(hash((self.config.seed, self.updates, self.rank)))
 
+        self.forget_gradient()  # An update that failed half way leaves one.
+
         def work(members: list[int], counts: bool) -> Tensor:
             logps = self.forward([pairs[index] for index in members])
             terms = self.objective.terms(logps, targets.take(members, logps.device))
@@ -117,9 +119,13 @@ class Trainer(ScoringRole):
         )
 
     def economise(self, failed: Sequence[Pair]) -> None:
+        self.forget_gradient()
+        super().economise(failed)
+
+    def forget_gradient(self) -> None:
+        """Sharded ranks are started again instead."""
         if isinstance(self.backend, Single):
             self.backend.zero_grad()
-        super().economise(failed)
 
     def named_weights(self) -> Iterator[Weights]:
         """The whole policy, a layer at a time, with any adapter merged. All ranks must iterate.

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -28,6 +30,11 @@ def shares(settings, *nodes):
 def test_roles_share_gpus_only_when_there_are_too_few(config, gpus, overrides, trainer, reference):
     found = shares(config(*overrides.split()), Node(8, gpus))
     assert found == {"trainer": trainer, "reference": reference}
+
+
+def test_a_role_that_has_had_gpus_does_not_move_to_the_cpu(config):
+    insisting = [replace(want, insists=True) for want in wants(config())]
+    assert "Available: 8 CPUs and 0 GPUs" in place(insisting, [Node(8)])[1]
 
 
 def test_a_role_on_nodes_without_gpus_takes_none(config):

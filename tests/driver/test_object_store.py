@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prefray
 from prefray.driver import lock
+from prefray.driver.output import Output
 from prefray.storage import fetched, folder_at
 from tests.helpers import text_rows
 
@@ -80,6 +81,16 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url):
     ):
         pass
     assert not (folder / lock.NAME).exists()
+
+
+def test_a_run_that_has_been_taken_over_writes_no_more(url):
+    output = Output(url)
+    with output.opened():
+        while not output.ousted.wait(0.1):
+            (output.folder / lock.NAME).write_bytes(b"another run's")
+        with pytest.raises(prefray.PrefrayError, match="taken over"):
+            output.write("summary.json", {})
+    assert [path.name for path in output.folder.iterdir()] == [lock.NAME]
 
 
 def test_a_store_that_cannot_be_used_is_named(url, config):

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import prefray
 from benchmarks.drill import live_actors
+from prefray.driver.identity import as_before
 from tests.helpers import read_metrics, save_model, text_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -140,6 +141,12 @@ def test_what_cannot_be_read_is_named(config, stopped, file, text, message):
     assert len(read_metrics(stopped)) == 3
 
 
+def test_a_resumed_run_keeps_its_commit_of_a_hub_model(config):
+    before = config("model.name=some/model", "model.revision=abc")
+    assert as_before(config("model.name=some/model"), before).model.revision == "abc"
+    assert as_before(config("model.name=other/model"), before).model.revision is None
+
+
 def test_a_finished_run_is_not_run_again(config, runs, model, tmp_path, capfd):
     moved = shutil.copytree(model, tmp_path / "moved")
     settings = config(*RUN, f"output={runs / 'whole'}", f"model.name={moved}")
@@ -165,6 +172,23 @@ def test_restarts_are_bounded(config):
     settings = config(*RUN, "loss.type=simpo", "cluster.restarts=1")
     with pytest.raises(prefray.PrefrayError, match=r"process died.* restarted 1 time"):
         run(settings, callbacks=[kill_the_trainer])
+
+
+@pytest.mark.slow
+def test_a_trainer_that_dies_unnoticed_beside_the_reference_is_rebuilt_too(config, runs, capfd):
+    steps = []
+
+    def kill_both_once(metrics):
+        steps.append(metrics["step"])
+        for actor in live_actors().values() if steps == [1] else []:
+            os.kill(actor["Pid"], signal.SIGKILL)
+
+    rows = text_rows(24)  # Enough that the driver's next call is to the reference.
+    run(config(*RUN, "train.epochs=1"), rows, callbacks=[kill_both_once])
+    shown = capfd.readouterr().err
+    assert "Restart 1 of 5: the reference's process died" in shown
+    assert "Restart 2" not in shown
+    assert steps == [1, 1, 2, 3, 4, 5, 6]
 
 
 @pytest.mark.slow

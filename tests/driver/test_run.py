@@ -134,9 +134,9 @@ def test_the_cache_serves_sweeps_and_follows_the_weights(config, tmp_path):
 def test_references_run_ahead_and_are_released_when_done(config, monkeypatch):
     calls, send = [], Actor.send
 
-    def spy(actor, message, **options):
+    def spy(actor, message, *options):
         calls.append((pickle.loads(message)[1][0].__name__, id(actor)))
-        return send(actor, message, **options)
+        return send(actor, message, *options)
 
     monkeypatch.setattr(Actor, "send", spy)
     alive = []

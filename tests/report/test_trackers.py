@@ -49,7 +49,7 @@ def test_both_trackers_get_the_metrics_and_the_card_has_no_paths(config, model, 
 
 def test_tensorboard_forgets_what_came_after_the_checkpoint(config, tmp_path):
     for done, steps in [(0, [1, 2, 3]), (1, [2, 3, 4])]:
-        with tracking(config("trackers=[tensorboard]"), tmp_path, tmp_path, done) as (log,):
+        with tracking(config("trackers=[tensorboard]"), "id", tmp_path, tmp_path, done) as (log,):
             for step in steps:
                 log({"step": step, "loss": done, "rewards/accuracies": None})
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("loss")

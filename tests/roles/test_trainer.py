@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 from dataclasses import replace
@@ -154,6 +155,16 @@ def test_a_non_finite_gradient_leaves_the_weights(trainer):
     with pytest.raises(UpdateRefused, match="gradient is not finite on rows 0, 1"):
         role.step(PAIRS[:2], REFERENCE[:2], 1e-3)
     assert torch.equal(masters(role), weights(make_model()))
+
+
+def test_an_update_that_fails_half_way_leaves_no_gradient_behind(trainer):
+    calls = itertools.count()
+    role = trainer(loss=lambda c: -c.h if next(calls) != 2 else 1 / 0)
+    role.follow(Plan(30, False))
+    with pytest.raises(ZeroDivisionError):
+        role.step(PAIRS, REFERENCE, 1e-3)
+    expected = trainer(loss=lambda c: -c.h).step(PAIRS, REFERENCE, 1e-3).metrics
+    assert role.step(PAIRS, REFERENCE, 1e-3).metrics == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_loss_that_reduces_by_itself_is_refused(trainer):
