@@ -94,8 +94,9 @@ def remove(folder: Folder) -> None:
 
 
 def move(folder: Folder, name: str) -> None:
-    """Give a folder another name beside it."""
+    """Give a folder another name beside it. A store goes file by file, with any config last."""
     if isinstance(folder, Path):
         folder.rename(folder.with_name(name))
     else:
-        folder.fs.mv(folder.path, folder.with_name(name).path, recursive=True)
+        for path in sorted(folder.fs.find(folder.path), key=lambda path: "config.json" in path):
+            folder.fs.mv(path, folder.with_name(name).path + path.removeprefix(folder.path))

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import prefray
 from prefray.driver import lock
 from prefray.driver.output import Output
-from prefray.storage import fetched, folder_at
+from prefray.storage import fetched, folder_at, move, staged
 from tests.helpers import text_rows
 
 NAMES = itertools.count()
@@ -69,6 +69,18 @@ def test_a_run_saves_resumes_with_other_workers_and_exports(url, config, backend
     with fetched(model, "*") as local:
         assert AutoModelForCausalLM.from_pretrained(local).config.model_type == "llama"
         assert AutoTokenizer.from_pretrained(local).eos_token == "</s>"
+
+
+def test_a_folder_goes_up_is_renamed_and_comes_down(url):
+    folder = folder_at(url) / "model.partial"
+    with staged(folder) as local:
+        (local / "inner").mkdir()
+        for name in ("config.json", "inner/weights"):
+            (local / name).write_text(name)
+    move(folder, "model")
+    assert [path.name for path in folder.parent.iterdir()] == ["model"]
+    with fetched(folder.with_name("model"), "**/*") as local:
+        assert (local / "inner/weights").read_text() == "inner/weights"
 
 
 def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url):

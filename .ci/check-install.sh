@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs prefray with no extras into a new environment, from a wheel and then from git, and trains
+# with each outside the checkout.
+#
+#   .ci/check-install.sh VENV    VENV has the dev extra, and makes the tiny model
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+dev=$(realpath -s "$1")/bin/python
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+(cd "$root" && "$dev" -c "from tests.helpers import save_model; save_model('$work/model')") >/dev/null
+cd "$work"
+unset PYTHONPATH RAY_ADDRESS
+git clone -q "$root" source
+"$dev" -m pip wheel -q --no-deps -w wheel ./source
+"$dev" -m venv clean
+clean/bin/pip install -q --no-compile torch==2.13.0 wheel/*.whl
+cat > run.yaml <<EOF
+cache_dir: null
+model: {name: model}
+data: {train: source/examples/brevity.jsonl, chat_template: true}
+EOF
+
+clean/bin/prefray train run.yaml output=from-wheel
+test -s from-wheel/report.html
+message=$(clean/bin/prefray train run.yaml output=refused trainer.backend=deepspeed 2>&1 || true)
+grep -F 'pip install ".[deepspeed]"' <<<"$message"
+
+clean/bin/pip install -q --force-reinstall --no-deps "git+file://$root"
+clean/bin/prefray train run.yaml output=from-git model.lora={}
+test -s from-git/model/adapter_model.safetensors
