@@ -92,13 +92,15 @@ class Loss:
     """An update's loss is -log(-mean) of the pairs' values, where others take the mean."""
     adaptive: bool = False
     """The noise model weighs and reverses labels; see noise/recipe.py."""
+    log_odds: float = 1.0
+    """What a margin of 1 stands for. IPO's settles at p - 1/2, about a quarter of the log-odds."""
 
 
 LOSSES = {
     "auto": Loss(dpo, adaptive=True),
     "dpo": Loss(dpo),
     "cdpo": Loss(cdpo, epsilon="auto"),
-    "ipo": Loss(ipo, epsilon=0.0),
+    "ipo": Loss(ipo, epsilon=0.0, log_odds=4.0),
     "rdpo": Loss(rdpo, epsilon="auto"),
     "drdpo": Loss(drdpo, log_of_mean=True),
     "hinge": Loss(hinge),

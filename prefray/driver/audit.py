@@ -23,7 +23,7 @@ from prefray.noise.folds import assign_folds, cross_fitted
 from prefray.noise.suspects import suspects
 from prefray.report.console import say, status
 from prefray.report.describe import data_lines, length_line
-from prefray.report.noise import noise_lines
+from prefray.report.noise import audit_lines, noise_lines
 from prefray.report.page import write_report
 from prefray.report.suspects import write_lines, write_sheet
 from prefray.storage import remove, staged
@@ -57,13 +57,8 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
         refuse_another_run(output, job, found)
         output.record(job.config, found)
         summary = conclude(job, output, cross_fit(job, output, folds))
-    agreed = summary["audit"]["agreement"]
-    say(
-        *([f"The held-out models agree with {agreed:.1%} of the labels"] * (agreed is not None)),
-        *noise_lines(summary["noise"], length_line(job.report)),
-        f"{summary['audit']['suspects']:,} labels are more likely wrong than right. See"
-        f" suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}",
-    )
+    say(*noise_lines(summary["noise"], length_line(job.report)), *audit_lines(summary["audit"]))
+    say(f"See suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}")
     say(f"The report is {write_report(output.name)}")
     return summary
 
@@ -112,12 +107,13 @@ def held_out_margins(job: Job, output: Output, held: NDArray[np.bool_]) -> Float
 def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:
     findings = cross_fitted(job.train, scaled)
     ranked = suspects(job.train, scaled, findings, held_out=True)
-    likely = sum(suspect.score > 0.5 for suspect in ranked)
+    informed = findings.estimate.is_informative
+    likely = sum(suspect.score > 0.5 for suspect in ranked) * informed
     to_check = (suspect for suspect in ranked[: max(likely, LEAST_IN_SHEET)] if suspect.score)
     in_order = sorted(ranked, key=lambda suspect: suspect.index)
     with output.writing(), staged(output.folder) as folder:
         write_lines(folder / "suspects.jsonl", (suspect.line() for suspect in ranked))
-        write_lines(folder / "soft_labels.jsonl", (suspect.softened() for suspect in in_order))
+        write_lines(folder / "soft_labels.jsonl", (s.softened(informed) for s in in_order))
         write_sheet(folder / "relabel.csv", (suspect.line() for suspect in to_check))
     agrees = scaled[job.train.column("label") != 0.5] > 0
     summary = {
@@ -126,6 +122,7 @@ def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:
         "audit": {
             "folds": job.config.noise.folds,
             "agreement": float(agrees.mean()) if len(agrees) else None,
+            "informative": informed,
             "suspects": likely,
         },
     }

@@ -5,7 +5,7 @@ import numpy as np
 from prefray.driver.evaluate import margins
 from prefray.driver.references import Scored
 from prefray.driver.session import Session
-from prefray.noise.estimate import root_mean_square
+from prefray.noise.estimate import Floats, root_mean_square
 from prefray.noise.suspects import suspects
 from prefray.report.suspects import write_lines
 from prefray.storage import staged
@@ -21,8 +21,17 @@ def write_suspects(session: Session) -> None:
         again = Scored(train.pairs.where(early), has_reference=False)
         again.logps = train.logps[early]
         found = margins(session, again, "Looking for suspects")
-        scaled[early] = found / root_mean_square(found)
-    ranked = suspects(train.pairs, scaled, noise.findings, held_out=False)
+        scaled[early] = in_line_with(scaled[noise.visits > 0], found)
+    ranked = suspects(train.pairs, scaled, noise.final_findings(), held_out=False)
     lines = (suspect.line() | {"set_aside": bool(noise.aside[suspect.index])} for suspect in ranked)
     with session.output.writing(), staged(session.output.folder) as folder:
         write_lines(folder / "suspects.jsonl", lines)
+
+
+def in_line_with(others: Floats, margins: Floats) -> Floats:
+    """Margins from after training are higher, so give them the others' mean and spread."""
+    if min(len(others), len(margins)) < 2:
+        return margins / root_mean_square(margins)
+    centred = margins - margins.mean()
+    aligned: Floats = others.mean() + others.std() * centred / root_mean_square(centred)
+    return aligned

@@ -18,7 +18,8 @@ SLOPES = np.geomspace(0.25, 32, 29)
 EDGES = np.linspace(-4, 4, 65)
 BINS = len(EDGES) - 1
 WIDEST_INTERVAL = 0.2
-HIGHEST_CREDIBLE = 0.42
+LEAST_NOISE, HIGHEST_CREDIBLE = 0.03, 0.38
+"""On clean labels a weak model gives a flat posterior, whose interval passes one or the other."""
 
 
 def sigmoid(x: Any) -> Floats:
@@ -80,9 +81,13 @@ class Estimate:
         return round(self.high - self.low, 2) <= WIDEST_INTERVAL and self.high < RATES[-1].item()
 
     @property
+    def is_informative(self) -> bool:
+        """The model has learned enough to tell some flips from its own mistakes."""
+        return self.determined or self.high <= HIGHEST_CREDIBLE
+
+    @property
     def shows_noise(self) -> bool:
-        """Some labels are flipped, and the model has learned enough to say which."""
-        return self.low > 0 and self.high <= HIGHEST_CREDIBLE
+        return self.is_informative and self.low >= LEAST_NOISE
 
     def brief(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("epsilon", "low", "high", "determined")}

@@ -13,6 +13,11 @@ from prefray.noise.labels import Labels
 DECAY_PER_PAIR = 0.8 ** (1 / 32)
 
 
+def later_part(sample: Sample) -> Sample:
+    """Without the first third, which comes from a model that knew little."""
+    return sample.part(slice(len(sample.bins) // 3, None))
+
+
 class Evidence:
     def __init__(self, window: int | None = None) -> None:
         """With a `window`, older pairs are forgotten."""
@@ -29,8 +34,7 @@ class Evidence:
 
     @property
     def in_use(self) -> Sample:
-        """Without the first third, which comes from a model that knew little."""
-        return self.sample.part(slice(self.settled // 3, self.settled))
+        return later_part(self.sample.part(slice(self.settled)))
 
     def add(self, labels: Labels, margins: NDArray[np.float32]) -> None:
         fresh = np.zeros(len(margins), bool)

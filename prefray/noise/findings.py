@@ -22,7 +22,7 @@ class Sample(NamedTuple):
     sides: NDArray[np.int8]
     annotators: NDArray[np.int32]
 
-    def part(self, which: slice | NDArray[np.bool_]) -> "Sample":
+    def part(self, which: slice | NDArray[Any]) -> "Sample":
         return Sample(self.bins[which], self.sides[which], self.annotators[which])
 
     def joined(self, later: "Sample") -> "Sample":
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 class Findings:
     def __init__(self, sample: Sample, names: Sequence[str], votes: Sample | None = None) -> None:
-        """`sample` has one vote on a pair. Annotators are judged on all `votes`, if given."""
+        """`sample` has one vote a prompt. Annotators are judged on all `votes`, if given."""
         self.sample, self.names, self.votes = sample, names, votes or sample
         self.estimate = fit(sample.bins)
 

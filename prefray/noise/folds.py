@@ -3,7 +3,6 @@
 import numpy as np
 
 from prefray.data.pairset import Indices, PairSet
-from prefray.data.votes import votes
 from prefray.errors import PrefrayError
 from prefray.noise.estimate import Floats, binned
 from prefray.noise.findings import Findings, Sample
@@ -11,13 +10,8 @@ from prefray.noise.labels import Labels, annotator_names
 
 
 def assign_folds(pairs: PairSet, count: int, seed: int) -> Indices:
-    """Each pair's fold. A prompt stays whole, unless it is a template too common for one fold."""
-    _, prompts, sizes = np.unique(
-        pairs.column("prompt_key"), return_inverse=True, return_counts=True
-    )
-    too_common = sizes[prompts] > len(pairs) / count
-    keys = np.where(too_common, Labels.of(pairs).units, pairs.column("prompt_key"))
-    _, units = np.unique(keys, return_inverse=True)
+    """Each pair's fold. A prompt stays whole, unless it is a template."""
+    _, units = np.unique(Labels.of(pairs).units, return_inverse=True)
     if (found := units.max() + 1) < count:
         raise PrefrayError(
             f"an audit in {count} folds (noise.folds) needs {count} different prompts or more,"
@@ -31,6 +25,7 @@ def cross_fitted(pairs: PairSet, scaled: Floats) -> Findings:
     labels = Labels.of(pairs)
     sample = Sample(binned(scaled), labels.sides, labels.annotators)
     usable = labels.single & (scaled != 0)
-    return Findings(
-        sample.part(usable & votes(pairs).first), annotator_names(pairs), sample.part(usable)
-    )
+    # The pairs of one prompt are not independent, so the pooled rate takes one of them.
+    _, firsts = np.unique(labels.units[usable], return_index=True)
+    votes = sample.part(usable)
+    return Findings(votes.part(firsts), annotator_names(pairs), votes)

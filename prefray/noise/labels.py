@@ -14,6 +14,8 @@ from prefray.data.pairs import Pair
 from prefray.data.pairset import Indices, PairSet
 from prefray.data.votes import votes
 
+SURE = 0.9
+"""A judge that gives chances has cast a vote when it is this sure."""
 MOST_ANNOTATORS = 1000
 MOST_REPLIES = 16
 """A prompt with more rows and replies than this is a template, such as "Write a review:"."""
@@ -61,7 +63,7 @@ class Labels:
         gaps = [len(pair.chosen.ids) - len(pair.rejected.ids) for pair in pairs]
         return cls(
             np.array(units, np.uint64),
-            label == 1,
+            label >= SURE,
             np.zeros(len(pairs), bool),
             (np.sign(gaps) * (label > 0.5)).astype(np.int8),
             np.full(len(pairs), -1, np.int32),

@@ -13,10 +13,10 @@ from prefray.data.pairset import Indices, PairSet
 from prefray.losses import LOSSES
 from prefray.model.objective import Guidance
 from prefray.noise.estimate import root_mean_square
-from prefray.noise.evidence import Evidence
+from prefray.noise.evidence import Evidence, later_part
 from prefray.noise.findings import Findings
 from prefray.noise.labels import Labels, annotator_names
-from prefray.noise.length import offset_step
+from prefray.noise.length import offset_gradient
 from prefray.noise.recipe import Recipe, trust
 
 REFIT_PAIRS, REFIT_SHARE = 256, 0.01
@@ -94,8 +94,10 @@ class NoiseModel:
             line["noise/length_offset"] = self.offset
             if first_epoch:  # Later, the policy has memorised what the offset would explain.
                 shares = np.array([pair.label for pair in pairs])
-                shifted = margins + used.offsets
-                self.offset += offset_step(loss, used.epsilon, shifted, shares, labels.sides)
+                scale = LOSSES[loss.type].log_odds
+                gradient = offset_gradient(scale * (margins + used.offsets), shares, labels.sides)
+                # A short last batch must not move it as far as a whole one.
+                self.offset += gradient / max(len(pairs), self.config.train.batch_size, 32) / scale
 
         self.evidence.add(labels, margins)
         if self.size:
@@ -112,8 +114,12 @@ class NoiseModel:
             self.findings = Findings(self.evidence.in_use, self.names)
         return line | {f"noise/{k}": value for k, value in self.findings.estimate.brief().items()}
 
+    def final_findings(self) -> Findings:
+        """With the evidence that has come since the last fit."""
+        return Findings(later_part(self.evidence.sample), self.names)
+
     def summary(self) -> dict[str, Any]:
-        summary = self.findings.summary()
+        summary = self.final_findings().summary()
         summary["length"]["offset"] = self.offset if self.config.noise.correct_length_bias else None
         aside = int(self.aside.sum()) if self.size else self.ignored
         return summary | {"set_aside": aside}

@@ -33,10 +33,10 @@ class Suspect:
         margin = None if math.isnan(self.margin) else round(self.margin, 4)
         return {"row": self.cell("row"), "score": self.score, "margin": margin, **facts, **texts}
 
-    def softened(self) -> dict[str, Any]:
-        """A row to train on, with the label that the score implies."""
+    def softened(self, informed: bool) -> dict[str, Any]:
+        """A row to train on. Its label follows the score, if that is `informed`."""
         label = self.cell("label")
-        soft = (1 - self.score) * label + self.score * (1 - label)
+        soft = 1 - self.score if informed and label != 0.5 else label
         facts = {"soft_label": round(soft, 4), "weight": self.cell("weight")}
         return {"row": self.cell("row"), **row_of(self.pairs, self.index), **facts}
 

@@ -31,3 +31,16 @@ def noise_lines(noise: dict[str, Any], length_line: str) -> Iterator[str]:
             yield f"The {len(rates):,} annotators do not clearly differ, so they are pooled"
     if aside := noise.get("set_aside"):
         yield f"Labels set aside or reversed in training: {aside:,}. The data itself is unchanged"
+
+
+def audit_lines(audit: dict[str, Any]) -> Iterator[str]:
+    if audit["agreement"] is not None:
+        yield f"The held-out models agree with {audit['agreement']:.1%} of the labels"
+    if audit["informative"]:
+        yield f"{audit['suspects']:,} labels are more likely wrong than right"
+    else:
+        yield (
+            "They learned too little to judge the labels, so the order of the suspects is a weak"
+            " hint, and the copy keeps the labels as they are. Try a higher train.learning_rate,"
+            " more pairs or a stronger model"
+        )

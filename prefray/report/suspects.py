@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+# JSON leaves these bare, and some readers end a line at them.
+LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 SHEET_COLUMNS = ("row", "score", "annotator", "prompt", "chosen", "rejected", "verdict")
 LONGEST_CELL = 32_000  # Excel holds 32,767 characters, and spills the rest into other cells.
 # What a spreadsheet would take for a formula, a number, a date or a truth value.
@@ -14,8 +16,9 @@ NOT_TEXT = re.compile(r"\s*([-=+@＝＋－＠]|[\W\d_e]*\Z|(true|false)\s*\Z)|[\
 
 
 def write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("w") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
+        for row in rows:
+            file.write(json.dumps(row, ensure_ascii=False).translate(LINE_BREAKS) + "\n")
 
 
 def write_sheet(path: Path, lines: Iterable[dict[str, Any]]) -> None:

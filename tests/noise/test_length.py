@@ -20,20 +20,21 @@ def biased(to_longer, to_shorter):
 def test_flips_are_measured_in_each_direction(to_longer, to_shorter, favours):
     margins, columns = biased(to_longer, to_shorter)
     found = observed(margins, **columns).summary()["length"]
-    assert found["favours"] == favours
+    assert (found["favours"], found["determined"]) == (favours, True)
     assert found["toward_longer"]["epsilon"] == pytest.approx(to_longer, abs=0.041)
     assert found["toward_shorter"]["epsilon"] == pytest.approx(to_shorter, abs=0.041)
     assert found["offset"] is None
 
 
-def test_replies_of_one_length_favour_neither():
-    assert observed(simulated(0.2)[0]).summary()["length"]["favours"] is None
+def test_replies_of_one_length_leave_it_undetermined():
+    found = observed(simulated(0.2)[0]).summary()["length"]
+    assert (found["favours"], found["determined"]) == (None, False)
 
 
 @pytest.mark.parametrize(
-    ("loss", "optimum"), [("dpo", np.log(0.75 / 0.25)), ("auto", np.log(3)), ("ipo", 0.25)]
+    ("loss", "optimum"), [("dpo", np.log(0.75 / 0.25)), ("rdpo", np.log(3)), ("ipo", np.log(3) / 4)]
 )
-def test_the_offset_goes_where_the_loss_is_least_and_stays_after_one_epoch(loss, optimum):
+def test_the_offset_finds_the_log_odds_of_length_and_stays_after_one_epoch(loss, optimum):
     lengths = np.tile([3, 3, 3, 1], COUNT // 4)
     pairs = pairset(chosen_length=lengths, rejected_length=np.full(COUNT, 2))
     noise = noise_model(pairs, f"loss.type={loss}", "noise.correct_length_bias=true")

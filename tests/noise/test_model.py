@@ -46,9 +46,15 @@ def test_the_estimate_is_logged_as_it_settles():
     assert lines[-1]["noise/epsilon"] == noise.summary()["epsilon"]
 
 
+def test_a_run_that_stops_between_fits_still_uses_its_margins():
+    noise = noise_model(pairset())
+    feed(noise, simulated(0.2)[0][:192])
+    assert noise.summary()["pairs"] == 128
+
+
 def generate(noise, margins, first):
     for start in range(0, len(margins), 64):
-        pairs = [make_pair([4], [first + start + i], [5]) for i in range(64)]
+        pairs = [make_pair([4], [first + start + i], [5], label=0.99) for i in range(64)]
         noise.observe(np.full(64, -1), pairs, margins[start : start + 64])
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from prefray.config import LossConfig
 from prefray.losses import LOSSES
 from prefray.model.objective import Doubt, Guidance, Objective, Targets
+from prefray.noise.estimate import binned, fit
 from tests.helpers import make_pair
 from tests.noise.helpers import COUNT, feed, noise_model, observed, pairset, simulated
 
@@ -55,6 +56,12 @@ def test_auto_is_dpo_without_evidence_of_noise(rate):
     lines = feed(noise, margins) + feed(noise, np.abs(margins))
     assert noise.guide(np.arange(32), []) == Guidance()
     assert not any(line["noise/set_aside"] for line in lines)
+
+
+@pytest.mark.parametrize("skill", [0.1, 0.3, 0.5, 1])
+def test_a_weak_model_seldom_makes_clean_labels_look_noisy(skill):
+    samples = (simulated(0, seed, 2000, skill)[0] for seed in range(100))
+    assert sum(fit(binned(m / m.std())).shows_noise for m in samples) <= 10
 
 
 @pytest.mark.parametrize(("skill", "doubts"), [(2, False), (30, True)])

@@ -46,6 +46,17 @@ def test_other_votes_count_and_a_tie_is_never_suspect():
     assert scores_of(pairs, margins)[:5] == pytest.approx(expected)
 
 
+def test_the_soft_copy_counts_a_graded_label_once_and_keeps_labels_when_uninformed():
+    margins, labels = simulated(0)[0].astype(float), np.ones(COUNT)
+    margins[:3], labels[:3] = [0, 9, -30], [0.75, 0.5, 1]
+    pairs = pairset(label=labels)
+    ranked = suspects(pairs, margins, cross_fitted(pairs, margins / margins.std()), True)
+    first = sorted(ranked, key=lambda suspect: suspect.index)[:3]
+    softened = [suspect.softened(True)["soft_label"] for suspect in first]
+    assert softened == pytest.approx([0.75, 0.5, 0], abs=0.05)
+    assert [suspect.softened(False)["soft_label"] for suspect in first] == [0.75, 0.5, 1]
+
+
 @given(st.lists(st.integers(0, 11), min_size=1, max_size=60), st.integers(2, 5), st.integers(0, 9))
 def test_folds_keep_prompts_whole_and_none_is_empty(prompts, count, seed):
     prompts = np.array([*prompts[:16], *range(5)])
