@@ -22,11 +22,19 @@ model: {name: model}
 data: {train: source/examples/brevity.jsonl, chat_template: true}
 EOF
 
-clean/bin/prefray train run.yaml output=from-wheel
+# As in tests/conftest.py, Ray stays on loopback and off the network.
+echo '{}' >ray_bootstrap_config.yaml
+train() {
+  HOME=$work RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9/ \
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 RAY_worker_niceness=0 GLOO_SOCKET_IFNAME=lo \
+    HF_HUB_OFFLINE=1 clean/bin/prefray train run.yaml "$@"
+}
+
+train output=from-wheel
 test -s from-wheel/report.html
-message=$(clean/bin/prefray train run.yaml output=refused trainer.backend=deepspeed 2>&1 || true)
+message=$(train output=refused trainer.backend=deepspeed 2>&1 || true)
 grep -F 'pip install ".[deepspeed]"' <<<"$message"
 
 clean/bin/pip install -q --force-reinstall --no-deps "git+file://$root"
-clean/bin/prefray train run.yaml output=from-git model.lora={}
+train output=from-git model.lora={}
 test -s from-git/model/adapter_model.safetensors
