@@ -65,11 +65,11 @@ def skeleton(source: Located, precision: Precision) -> PreTrainedModel:
     )
 
 
-def read(source: Located, **options: Any) -> PreTrainedModel:
+def read(source: Located, kind: Any = AutoModelForCausalLM, **options: Any) -> PreTrainedModel:
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     with explained(f"cannot load the weights of {source.name}", Exception):
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = kind.from_pretrained(
             source.name, output_loading_info=True, **options, **source.options
         )
     if missing := sorted(report["missing_keys"]):

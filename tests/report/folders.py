@@ -16,6 +16,7 @@ def rate(epsilon, reach=0.02):
 
 def noise(favours=None, **changes):
     length = {"toward_longer": rate(0.3), "toward_shorter": rate(0.1), "favours": favours}
+    length["determined"] = True
     found = {"determined": True, "pairs": 900, "posterior": [1 / 49] * 49, "annotators": None}
     return rate(0.2) | found | {"length": length} | changes
 

@@ -1,6 +1,7 @@
 import pytest
 
 from prefray.report.page.findings import findings
+from prefray.report.page.length import length_verdict
 from prefray.report.page.read import read_run
 from tests.report.folders import ONLINE, make_run, noise, rate, summary, updates
 
@@ -48,6 +49,16 @@ def test_growth_on_held_out_prompts_counts_in_an_offline_run_too(warnings):
 def test_a_fall_in_accuracy_is_warned_of_only_beyond_chance(warnings, pairs, expected):
     metrics = updates(10, eval__accuracy=lambda step: 0.9 - step / 100, eval__pairs=pairs)
     assert warnings(metrics=metrics) == expected
+
+
+@pytest.mark.parametrize(
+    ("share", "determined", "expected"),
+    [(0.51, True, "None found"), (0.51, False, "Not determined"), (0.27, True, "Shorter wins")],
+)
+def test_length_bias_is_denied_only_on_evidence(tmp_path, share, determined, expected):
+    found = summary()
+    found["data"]["chosen_longer"], found["noise"]["length"]["determined"] = share, determined
+    assert length_verdict(read_run(make_run(tmp_path, (), found))).brief == expected
 
 
 def test_length_bias_is_a_warning_unless_it_was_corrected(warnings):

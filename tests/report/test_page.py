@@ -48,7 +48,7 @@ def test_a_finished_run_shows_its_curves_its_noise_and_its_suspects(tmp_path):
     for words in (
         "Held-out accuracy87.5%",
         "Unexplained label noise20%95%: 18% to 22%",
-        "Length biasNone foundthe longer reply wins 61%",
+        "Length biasLonger winsthe longer reply wins 61%",
         "Suspect labels2more",
         "70% (68% to 72%)",
         "What the estimate cannot tell",

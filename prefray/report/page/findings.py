@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prefray.report.page.length import length_verdict
 from prefray.report.page.read import Run
 from prefray.report.page.words import counted, cut, interval, number, percent
 
@@ -72,10 +73,7 @@ def noise(run: Run) -> Iterator[Finding]:
     else:
         headline = f"About {percent(found['epsilon'])} of the labels look flipped."
         detail = "That includes what the model cannot see."
-    if "length" not in found:
-        detail += " Length bias, which hides from this, is not measured yet."
-    elif not found["length"]["favours"]:
-        detail += " No length bias was found."
+    detail = f"{detail} {length_verdict(run).sentence}".strip()
     if aside := found.get("set_aside") if run.summary else None:
         detail += f" Training set aside or reversed {counted(aside, 'label')}."
     yield Finding(headline, detail, warns=False)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prefray.report.page.length import length_verdict
 from prefray.report.page.read import Run
 from prefray.report.page.words import counted, cut, duration, interval, number, percent
 
@@ -59,13 +60,15 @@ def labels(run: Run) -> Iterator[Tile]:
         value = percent(noise["epsilon"]) if noise["determined"] else "Not determined"
         yield Tile("Unexplained label noise", value, f"95%: {interval(noise)}")
         # A taste for length hides from the flip rate, so the one is never shown without the other.
-        if length := noise.get("length"):
+        note = "measured when the run ends"
+        if "length" in noise:
             longer = run.summary["data"]["chosen_longer"]
-            note = f"the longer reply wins {percent(longer)}"
-            value = f"To {length['favours']}" if length["favours"] else "None found"
-            yield Tile("Length bias", value, "no lengths differ" if longer is None else note)
-        else:
-            yield Tile("Length bias", "Not known yet", "measured when the run ends")
+            note = (
+                "no lengths differ"
+                if longer is None
+                else f"the longer reply wins {percent(longer)}"
+            )
+        yield Tile("Length bias", length_verdict(run).brief, note)
     if run.suspects.rows and noise.get("determined"):
         rows, stride = run.suspects
         count = stride * sum(row["score"] > 0.5 for row in rows)
