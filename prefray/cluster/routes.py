@@ -19,12 +19,12 @@ def routes(ranks: Sequence[str | None], generators: Sequence[str | None]) -> lis
     A rank hands the weights to generators on its own GPU, and the first rank broadcasts to the
     rest. NCCL takes only one process from a GPU, so gloo serves those that it cannot.
     """
-    groups: dict[tuple[Carrier, int], list[int]] = {}
+    handed: list[Route] = []
+    groups: dict[Carrier, list[int]] = {}
     for index, gpu in enumerate(generators):
-        way: tuple[Carrier, int] = "gloo", 0
-        if gpu and gpu in ranks:
-            way = "ipc", ranks.index(gpu)
-        elif gpu and ranks[0] and gpu not in generators[:index]:
-            way = "nccl", 0
-        groups.setdefault(way, []).append(index)
-    return [Route(*way, members) for way, members in groups.items()]
+        if gpu and gpu in ranks:  # A route each, since a handle counts on one reader.
+            handed.append(Route("ipc", ranks.index(gpu), [index]))
+        else:
+            suits_nccl = gpu and ranks[0] and gpu not in generators[:index]
+            groups.setdefault("nccl" if suits_nccl else "gloo", []).append(index)
+    return [Route(carrier, 0, members) for carrier, members in groups.items()] + handed

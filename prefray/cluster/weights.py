@@ -67,6 +67,12 @@ class Link:
                 torch.cuda.synchronize()
                 self.control.barrier().wait()
 
+    def close(self) -> None:
+        """A broadcast to a dead peer would hold up all later work on this GPU."""
+        if self.bulk is not self.control:
+            self.bulk.abort()
+            self.bulk = self.control
+
     def announce(self, message: Any = None) -> Any:
         """Everyone gets what member 0 gives. It is read as a literal, so it can run no code."""
         text = torch.frombuffer(bytearray(repr(message).encode()), dtype=torch.uint8)
@@ -93,6 +99,7 @@ def send(links: Sequence[Link], groups: Iterable[Weights], dtype: torch.dtype) -
                 if not BROKEN_LINK.search(str(error)):
                     raise
                 working.remove(link)
+                link.close()
 
     for weights in bucketed(groups, BUCKET_BYTES[local_device().type]):
         if working:

@@ -74,7 +74,7 @@ class JudgeConfig(RoleConfig):
     gpus: NonNegativeInt | None = None
     """For each worker. By default a classifier gets one or a share of one, and a function none."""
     max_failures: PositiveInt = 3
-    """Stop the run after this many batches in a row in which every judgement failed."""
+    """Stop the run after this many batches in a row that have failed judgements and no pair."""
 
     @field_validator("options")
     @classmethod
@@ -118,7 +118,7 @@ class GenerationConfig(RoleConfig):
     """vLLM: the GPUs, on one node, over which each generator spreads its model."""
     gpu_memory: Annotated[float, Field(gt=0, lt=1)] | None = None
     """vLLM: the share of a GPU's memory that it takes while awake. By default 0.85 of a GPU of
-    its own, and 0.3 of one that it shares."""
+    its own, and up to 0.3 of one that it shares."""
     max_new_tokens: PositiveInt = 256
     """The most tokens in a reply. With its prompt, a reply also fits in `data.max_length`."""
     temperature: PositiveFloat = 1.0

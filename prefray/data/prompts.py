@@ -29,6 +29,7 @@ from prefray.data.recognise import PROMPTS_ALONE, Recogniser
 from prefray.data.sources import Part
 from prefray.data.store import stored_table
 from prefray.data.table import SCHEMA, Entry, Raw, batched, line, located, raw_rows
+from prefray.data.text import readable
 from prefray.data.tokenise import Tokenised
 
 PROMPT_SCHEMA = SCHEMA.append(pa.field("record", pa.string()))
@@ -49,8 +50,8 @@ class Prompt:
     @property
     def text(self) -> str:
         """As a judge reads it: the text or the one question, or else the turns with their roles."""
-        if self.chat and len(self.messages) > 1:
-            return "\n\n".join(f"{m['role'].title()}: {m['content']}" for m in self.messages)
+        if self.chat:
+            return readable(self.messages)
         return "".join(message["content"] for message in self.messages)
 
 

@@ -11,7 +11,7 @@ import torch
 from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
 from prefray.config import Config, ConfigLike, load_config
-from prefray.config.online import OnlineConfig
+from prefray.config.online import GenerationConfig, OnlineConfig
 from prefray.data.order import in_order
 from prefray.data.pairs import Logps
 from prefray.data.pairset import PairSet
@@ -20,6 +20,7 @@ from prefray.driver.job import Job, prepare_job
 from prefray.driver.online.contest import Contest
 from prefray.driver.online.panel import Panel
 from prefray.driver.online.share import Shared
+from prefray.driver.output import RECORD, Output
 from prefray.driver.references import load_reference
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
@@ -30,8 +31,6 @@ from prefray.report.console import say, status
 from prefray.roles.generator import Generator
 from prefray.roles.reference import Reference
 from prefray.storage import fetched, folder_at
-
-TRAINING_ONLY = {"pairs", "offline_share", "offline_data"}
 
 
 def evaluate(
@@ -84,14 +83,23 @@ def held_out_job(config: Config, eval_data: Any, judge: JudgeFunction | None) ->
         raise PrefrayError("there is nothing to evaluate on; set data.eval")
     if isinstance(eval_data, Iterator):
         eval_data = list(eval_data)
+    # An online job reads prompts alone as well as pairs. But it splits by its prompts, and an
+    # offline one by its usable pairs, so a split has to be made as the run made it.
+    as_online = True
     if data.eval or eval_data is not None:
         data = data.model_copy(update={"train": data.eval, "eval_share": None})
-    # An online job reads prompts alone as well as pairs.
-    online = generation and OnlineConfig(**generation.model_dump(exclude=TRAINING_ONLY))
+    else:
+        output = Output(config.output)
+        as_online = bool(
+            (output.recorded()[0] if (output.folder / RECORD).exists() else config).online
+        )
+    settings = generation and generation.model_dump(include=set(GenerationConfig.model_fields))
+    online = OnlineConfig(**settings) if settings and as_online else None
+    win_rate = GenerationConfig(**settings) if settings and not as_online else None
     changes = {
         "data": data,
         "online": online,
-        "eval": config.eval.model_copy(update={"win_rate": None}),
+        "eval": config.eval.model_copy(update={"win_rate": win_rate}),
         "trainer": config.trainer.model_copy(update={"workers": 1}),
     }
     return prepare_job(config.model_copy(update=changes), eval_data, eval_data, judge)

@@ -15,12 +15,10 @@ HARMLESS = (
     *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*"),
     *("*.workers", "*.cpus", "*.gpus", "*.labels.*", "*.accelerator"),
     *("trainer.tokens_per_pack", "trainer.recompute", "trainer.offload"),
-    *("online.tensor_parallel", "online.gpu_memory", "online.eval_prompts", "online.judge.url"),
-    *("online.judge.concurrency", "online.judge.timeout", "online.judge.retries"),
-    *("online.judge.max_failures", "online.judge.api_key_env"),
+    *("online.tensor_parallel", "online.gpu_memory", "online.eval_prompts"),
     # These count by their content, under `contents`.
     *("model.name", "*.revision", "model.trust_remote_code", "reference.name"),
-    *("data.train", "data.eval", "data.max_skipped", "online.offline_data"),
+    *("data.train", "data.eval", "data.max_skipped", "online.offline_data", "online.judge.*"),
 )
 LENGTH = ("train.epochs", "train.max_steps")
 

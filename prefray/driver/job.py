@@ -11,7 +11,6 @@ from transformers import PreTrainedTokenizerBase
 
 from prefray.config import Config, load_config
 from prefray.data.account import account, refuse_losses
-from prefray.data.digest import text_digest
 from prefray.data.order import Order
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer, split_by_prompt
@@ -58,10 +57,7 @@ class Job:
     @property
     def digests(self) -> dict[str, str]:
         """Of any data besides `train` and `eval`, by a name for the message that it has changed."""
-        if not (pairs := self.offline_share):
-            return {}
-        columns = ("prompt_key", "chosen_key", "rejected_key", "label", "weight")
-        return {"the offline pairs": text_digest(*(pairs.column(c).tobytes() for c in columns))}
+        return self.generation.digests if self.generation else {}
 
     @property
     def longest_pair(self) -> int:

@@ -11,6 +11,7 @@ from prefray.driver.checkpoints import Checkpoints
 from prefray.driver.finish import finish
 from prefray.driver.identity import as_before, contents, differences, with_commits
 from prefray.driver.job import Job, prepare_job, with_own_loss
+from prefray.driver.online.plan import JUDGE
 from prefray.driver.output import Output
 from prefray.driver.session import Callback
 from prefray.driver.supervise import Supervisor
@@ -87,6 +88,9 @@ def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
     if not output.has_run():
         return
     config, before = output.recorded()
+    if before.get(JUDGE) != found.get(JUDGE) and not (output.folder / "summary.json").exists():
+        say("The judge has changed, and the run goes on with the new one")  # As after a repair.
+        before[JUDGE] = found.get(JUDGE)
     changes = differences(config, job.config) or [
         f"{name} changed, from {before.get(name)} to {now}"
         for name, now in found.items()

@@ -74,8 +74,8 @@ class Rollout:
         return next((group.verdict.error for group in self.groups if group.verdict.error), None)
 
     @property
-    def all_failed(self) -> bool:
-        return 0 < self.counts["failed"] == sum(group.verdict.asked for group in self.groups)
+    def lost_to_failures(self) -> bool:
+        return self.counts["failed"] > 0 and not self.choices
 
     def records(self) -> list[dict[str, Any]]:
         return [pair_record(group.case, choice) for group, choice in self.choices]

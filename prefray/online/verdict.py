@@ -45,8 +45,9 @@ class Verdict:
         """What ranks the replies: the score, or the mean chance against the others."""
         if not self.pairwise:
             return self.answers - penalties
-        chances = np.nan_to_num(self.chances(penalties), nan=0.5)
-        return (chances.sum(1) - 0.5) / (len(chances) - 1)
+        others = np.ma.masked_invalid(self.chances(penalties))
+        others[np.diag_indices(len(others))] = np.ma.masked
+        return others.mean(1).filled(np.nan)
 
     def disputed(self, first: int, second: int) -> bool:
         """Whether the judge named a winner, and changed its mind with the order."""

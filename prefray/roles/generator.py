@@ -9,10 +9,11 @@ from prefray.config.online import GenerationConfig
 from prefray.errors import needs_extra
 from prefray.model import lora
 from prefray.model.export import Weights
-from prefray.model.load import Precision, load, local_device
+from prefray.model.load import DTYPES, Precision, load, local_device
 from prefray.model.locate import Located
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
 from prefray.online.engines.local import TransformersEngine
+from prefray.online.engines.rounding import dithered
 from prefray.online.engines.vllm import VllmEngine
 
 
@@ -23,12 +24,13 @@ class Generator:
         precision: Precision,
         max_length: int,
         config: GenerationConfig,
-        shares_gpu: bool = False,
+        gpu_room: float | None = None,
     ) -> None:
+        """On a GPU that other roles use too, `gpu_room` is the share of it that they leave."""
         self.precision, self.engine_name = precision, choose_engine(config)
         self.engine: Engine
         if self.engine_name == "vllm":
-            self.engine = VllmEngine(model, precision, max_length, config, shares_gpu)
+            self.engine = VllmEngine(model, precision, max_length, config, gpu_room)
         else:
             self.engine = TransformersEngine(load(model, precision).to(local_device()))
         if model.adapter:
@@ -49,7 +51,7 @@ class Generator:
         weights = model.state_dict()
         if source.adapter:
             lora.refuse_unmergeable(model)
-            weights = lora.merged(model, weights)
+            weights = dithered(lora.merged(model, weights), DTYPES[self.precision])
         self.update([weights], 0)
 
     def rest(self) -> None:

@@ -28,10 +28,12 @@ class Judge:
         ]
         try:
             answers = self.answers(asked) if asked else []
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # It may run the code in a reply.
             if len(cases) > 1:  # One reply that the judge cannot take must not cost the others.
                 return [self.judge([case])[0] for case in cases]
-            answers = [error] * len(asked)
+            answers = [
+                error if isinstance(error, Exception) else RuntimeError("it called exit")
+            ] * len(asked)
         remaining = iter(answers)
         return [
             self.verdict(c, dict(zip(self.questions(c), remaining, strict=False))) for c in cases

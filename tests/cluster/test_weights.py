@@ -63,5 +63,6 @@ def test_each_generator_has_one_route_that_its_carrier_can_serve(ranks, generato
     assert sorted(n for route in found for n in route.generators) == list(range(len(generators)))
     for carrier, rank, members in found:
         gpus = [ranks[rank], *(generators[member] for member in members)]
+        assert carrier != "ipc" or len(members) == 1
         if carrier != "gloo":
             assert None not in gpus and len(set(gpus)) == (1 if carrier == "ipc" else len(gpus))

@@ -5,8 +5,12 @@ from typer.testing import CliRunner
 
 import prefray
 from prefray.cli import app
+from prefray.driver.assess import held_out_job
+from prefray.driver.job import prepare_job
+from prefray.driver.output import Output
 from prefray.errors import PrefrayError
 from tests.helpers import text_rows, write_jsonl
+from tests.online.helpers import letters
 
 JUDGE = "def sings(prompts, replies): return [reply.count('s') for reply in replies]"
 
@@ -29,6 +33,20 @@ def test_eval_repeats_what_an_offline_run_measured_of_its_adapter(config, tmp_pa
     after = json.loads(shown.stdout)
     assert {name: after[name] for name in during} == pytest.approx(during, abs=1e-4)
     assert after["prompts"] == 75 and after["win_rate_low"] < after["win_rate"]
+
+
+@pytest.mark.parametrize("section", ["eval.win_rate={}", "online={}"])
+def test_eval_holds_out_what_an_offline_run_held_out_though_it_skipped_a_row(
+    config, tmp_path, section
+):
+    rows = [{"prompt": "red", "chosen": " a", "rejected": " a"}, *text_rows(60)]
+    split = (f"data.train={write_jsonl(tmp_path / 'pairs.jsonl', rows)}", "data.eval_share=0.2")
+    run, output = prepare_job(config(*split)), Output(str(tmp_path / "output"))
+    with output.opened():
+        output.record(run.config, {})
+        job = held_out_job(config(*split, section), None, letters)
+    expected = run.eval.column("row").tolist()
+    assert job.eval.column("row").tolist() == [p.row for p in job.generation.held_out] == expected
 
 
 def test_eval_says_what_it_lacks(config, model):

@@ -1,3 +1,6 @@
+import asyncio
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -55,12 +58,29 @@ def test_a_pairwise_function_gets_both_orders_of_replies_that_differ():
         return [len(a) > len(b) for a, b in zip(first, second, strict=True)]
 
     assert judged(longer)[0] == [[[0.5, 0], [1, 0.5]], [[0.5, 0.5, 1], [0.5, 0.5, 1], [0, 0, 0.5]]]
-    assert "not a chance from 0 to 1" in judged(lambda p, a, b: [7] * len(p))[1]
+    assert "not a chance from 0 to 1" in judged(lambda p, first, second: [7] * len(p))[1]
 
 
 def test_a_reply_that_breaks_the_judge_costs_only_its_own_prompt():
     answers, error = judged(lambda _, replies: [6 / len(reply) for reply in replies])
     assert answers == [[6, 3], [-1, -1, -1]] and "ZeroDivisionError" in error
+
+
+def test_a_judge_that_calls_exit_has_only_failed():
+    assert judged(lambda *_: sys.exit()) == ([[-1] * 2, [-1] * 3], "RuntimeError: it called exit")
+
+
+def test_an_asynchronous_class_keeps_its_event_loop():
+    class Loops:
+        def __init__(self):
+            self.seen = set()
+
+        async def __call__(self, prompts, replies):
+            self.seen.add(asyncio.get_running_loop())
+            return [len(self.seen)] * len(replies)
+
+    judge = Judge(brief(JudgeConfig(), Loops))
+    assert [judge.judge(CASES)[0].answers[0] for _ in range(2)] == [1, 1]
 
 
 def test_what_is_not_a_finite_number_is_a_failure():
@@ -79,6 +99,7 @@ def test_what_is_not_a_finite_number_is_a_failure():
         ("def score(:", "cannot read the judge.*line 1"),
         ("import absent_module", "cannot load the judge.*absent_module"),
         ("other = 1", "cannot load the judge.*no attribute 'score'"),
+        ("def score(prompts, completions, answer, **_): pass", "`rows` for the input's columns"),
         ("def score(replies): pass", r"this one takes \(replies\)"),
     ],
 )

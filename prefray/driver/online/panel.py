@@ -27,13 +27,16 @@ class Panel:
         plan: Generation,
         model: Located,
         precision: Precision,
+        gpu_room: float = 1.0,
     ) -> None:
         """Returns once the judges are ready, and the generators hold `model`."""
         self.generators, self.judges, self.writer = generators, judges, plan.writer
         judging = judges.create(Judge, plan.judge, precision)
         if 0 < generators.request.gpus < 1:
             gather(judging)
-        start_generators(generators, model, precision, plan.longest_row, plan.writer.config)
+        start_generators(
+            generators, model, precision, plan.longest_row, plan.writer.config, gpu_room
+        )
         gather(judging)
         self.engine: str = generators.actors[0].call(attrgetter("engine_name")).result()
 
@@ -58,12 +61,13 @@ def start_generators(
     precision: Precision,
     max_length: int,
     settings: GenerationConfig,
+    gpu_room: float = 1.0,
 ) -> None:
     team.refuse_unseen(model.folders, "the model")
     if 0 < team.request.gpus < 1:
         for actor in team.actors:  # vLLM measures a shared GPU, on which nothing else may load.
             actor.create(
-                Generator, model, precision, max_length, settings, shares_gpu=True
+                Generator, model, precision, max_length, settings, gpu_room / len(team.actors)
             ).result()
     else:
         gather(team.create(Generator, model, precision, max_length, settings))

@@ -10,6 +10,7 @@ import numpy as np
 from prefray.cluster.connect import has_cluster
 from prefray.config import Config
 from prefray.data.account import account, refuse_losses
+from prefray.data.digest import text_digest
 from prefray.data.order import Order
 from prefray.data.pairs import Pair
 from prefray.data.pairset import PairSet
@@ -18,10 +19,12 @@ from prefray.data.prompts import Prompt, PromptPreparer, prompt_at
 from prefray.data.recognise import PROMPTS_ALONE
 from prefray.errors import PrefrayError
 from prefray.model.locate import Located
-from prefray.online.judges.brief import Brief, brief
+from prefray.online.judges.brief import Brief, brief, judge_digest
 from prefray.online.judges.function import JudgeFunction
 from prefray.online.writer import Writer
 from prefray.roles.generator import choose_engine
+
+JUDGE = "the judge"
 
 
 class OfflineShare:
@@ -40,6 +43,8 @@ class OfflineShare:
         data = config.data.model_copy(update={"train": sources})
         self.order = Order(self.pairs, config.model_copy(update={"data": data}))
         self.count = offline_count(config)
+        columns = ("prompt_key", "chosen_key", "rejected_key", "label", "weight")
+        self.digest = text_digest(*(self.pairs.column(name).tobytes() for name in columns))
 
     def after(self, step: int) -> Iterator[list[Pair]]:
         epoch, skipped = divmod(step * self.count, len(self.pairs))
@@ -57,6 +62,7 @@ class Generation:
     """For the win rate."""
     offline: OfflineShare | None
     longest_prompt: int
+    digests: dict[str, str]
 
     @property
     def longest_row(self) -> int:
@@ -103,7 +109,21 @@ def prepare_generation(
     longest = max([len(prompt.ids) for prompt in contested], default=0)
     longest = max(longest, int(train.column("prompt_length").max()) if online else 0)
     writer = Writer(settings, policy, tokenizer, max_length, config.seed)
-    return Generation(writer, brief(settings.judge, judge), contested, offline, longest), pairs
+    referee, digests = brief(settings.judge, judge), {}
+    if online:
+        digests = {
+            JUDGE: judge_digest(settings.judge, judge),
+            "the prompts' rows": rows_digest(train),
+        }
+        digests |= {"the held-out prompts": rows_digest(held_out)} if held_out else {}
+        digests |= {"the offline pairs": offline.digest} if offline else {}
+    return Generation(writer, referee, contested, offline, longest, digests), pairs
+
+
+def rows_digest(prompts: PairSet) -> str:
+    """Of the rows whole, since a judge may read any column."""
+    chunks = (text_digest(chunk.to_pylist()) for chunk in prompts.table["record"].chunks)
+    return text_digest(prompts.lines.tobytes(), *chunks)
 
 
 def among(pairs: PairSet, others: PairSet | None) -> Any:

@@ -1,6 +1,9 @@
 """Keep the generators' weights in step with the trainer's."""
 
+import operator
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from prefray.cluster.actor import Actor, Pending, gather
@@ -10,6 +13,8 @@ from prefray.cluster.team import Site, Team
 from prefray.cluster.weights import Link, send
 from prefray.driver.trainers import Trainers
 from prefray.model.load import DTYPES, Precision
+from prefray.model.lora import is_adapted
+from prefray.online.engines.rounding import dithered
 from prefray.roles.generator import Generator
 from prefray.roles.trainer import Trainer
 
@@ -38,11 +43,14 @@ class Relay:
             )
             self.together([sender], receivers)
 
-    def refresh(self) -> float:
-        """Send the trainer's weights, unless they are there. Returns the seconds that it took."""
+    def refresh(self, wait: Callable[[Callable[[], Any]], Any] = operator.call) -> float:
+        """Send the trainer's weights, unless they are there. Returns the seconds that it took.
+
+        It first has `wait` see the generators through their work, when losing one costs nothing.
+        """
         if self.version == self.trainers.updates:
             return 0.0
-        gather(self.generators.call(idle))  # Until then, losing one costs the trainer nothing.
+        wait(partial(gather, self.generators.call(idle)))
         started = time.perf_counter()
         self.together(
             self.trainers.team.call(send_weights, self.precision),
@@ -69,7 +77,8 @@ def gpu_of(site: Site) -> str | None:
 
 
 def drop_links() -> None:
-    links.clear()
+    while links:
+        links.pop().close()
 
 
 def join(meeting: Meeting, carrier: Carrier, member: int, members: int) -> None:
@@ -81,7 +90,10 @@ def idle(_: Generator) -> None:
 
 
 def send_weights(trainer: Trainer, precision: Precision) -> None:
-    send(links, trainer.named_weights(), DTYPES[precision])
+    groups, dtype = trainer.named_weights(), DTYPES[precision]
+    if is_adapted(trainer.model):
+        groups = (dithered(group, dtype) for group in groups)
+    send(links, groups, dtype)
 
 
 def receive_weights(generator: Generator, version: int) -> None:

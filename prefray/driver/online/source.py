@@ -1,25 +1,21 @@
-"""Batches that the policy writes, and the win rate of any run that has generators."""
+"""Batches that the policy writes."""
 
 import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from prefray.cluster.actor import gather
 from prefray.data.pairs import Logps, Pair
 from prefray.data.pairset import Indices
 from prefray.data.prompts import Prompt, prompt_at
-from prefray.driver.online.contest import Contest
+from prefray.driver.online.contested import Contested
 from prefray.driver.online.cores import halve_cores
-from prefray.driver.online.panel import Panel
-from prefray.driver.online.relay import Relay
 from prefray.driver.online.share import Shared
 from prefray.driver.references import Batch
 from prefray.driver.session import Session
@@ -37,49 +33,16 @@ BARREN_STEPS = 5
 
 
 def open_source(session: Session) -> AbstractContextManager[Source]:
-    if session.job.config.online:
-        return closing(OnlineSource(session))
-    return nullcontext(Contested(session) if session.job.generation else Source(session))
+    if not session.job.generation:
+        return nullcontext(Source(session))
+    return started(OnlineSource(session) if session.job.config.online else Contested(session))
 
 
-class Contested(Source):
-    """Offline pairs, with the win rate added to each evaluation."""
-
-    def __init__(self, session: Session) -> None:
-        super().__init__(session)
-        job, self.teams, precision = session.job, session.crew.teams, session.state.precision
-        assert job.generation and precision
-        generators, trainers = self.teams["generator"], session.crew.trainers
-        on_gpu = bool(generators.request.gpus)
-        self.shares_gpu = on_gpu and generators.shares_device_with(trainers.team)
-        self.make_room()
-        self.panel = Panel(generators, self.teams["judge"], job.generation, job.policy, precision)
-        self.contest = Contest(self.panel, job.generation.held_out)
-        self.relay = Relay(trainers, generators, precision)
-        self.give_way()
-
-    def make_room(self) -> None:
-        """torch keeps the memory that it has used, and a generator on that GPU needs it now."""
-        if self.shares_gpu:
-            gather([a.run(torch.cuda.empty_cache) for t in self.teams.values() for a in t.actors])
-
-    def give_way(self) -> None:
-        if self.shares_gpu:
-            self.relay.rest()
-
-    def evaluate(self) -> dict[str, Any]:
-        if not self.contest.chunks:
-            return {}
-        self.make_room()
-        self.relay.refresh()
-        metrics, samples = self.contest.hold()
-        self.give_way()
-        self.keep("eval", self.session.state.step, samples)
-        return metrics
-
-    def keep(self, kind: str, step: int, samples: list[dict[str, Any]]) -> None:
-        lines = [{"step": step, "kind": kind, **sample} for sample in samples]
-        self.session.output.append("samples.jsonl", lines)
+@contextmanager
+def started(source: Contested) -> Iterator[Source]:
+    with closing(source):
+        source.start()
+        yield source
 
 
 @dataclass(frozen=True)
@@ -128,7 +91,7 @@ class OnlineSource(Contested):
             for step in itertools.islice(upcoming, 1 + self.staleness - len(flights)):
                 flights.append(self.launch(*step))
             self.flight = flights.popleft()
-            rollout, scores, _ = self.flight.landing.result()
+            rollout, scores, _ = self.awaited(self.flight.landing)
             self.check_judge(rollout)
             self.give_way()
             pairs = rollout.pairs + self.flight.offline
@@ -137,8 +100,7 @@ class OnlineSource(Contested):
 
     def launch(self, step: int, indices: Indices, offline: list[Pair]) -> Flight:
         prompts = [prompt_at(self.session.job.train, index) for index in indices]
-        self.make_room()
-        seconds = self.relay.refresh()
+        seconds = self.refresh()
         writing = self.panel.write(prompts, self.config.samples, step)
         landing = self.courier.submit(self.complete, prompts, writing, offline)
         return Flight(self.session.state.updates, offline, seconds, landing)
@@ -164,9 +126,9 @@ class OnlineSource(Contested):
 
     def check_judge(self, rollout: Rollout) -> None:
         job, failures = self.session.job, self.session.state.source.get("failures", 0) + 1
-        if rollout.all_failed and failures >= min(self.config.judge.max_failures, job.steps):
+        if rollout.lost_to_failures and failures >= min(self.config.judge.max_failures, job.steps):
             raise PrefrayError(
-                f"the judge has failed on every reply of {failures} batches in a row"
+                f"the judge's failures have left no pair in {failures} batches in a row"
                 f" (online.judge.max_failures): {rollout.error}"
             )
         if rollout.error and not self.warned:
@@ -196,7 +158,7 @@ class OnlineSource(Contested):
         kept = self.session.state.source
         for name in (*COUNTS, "longer", "shorter"):
             kept[name] = kept.get(name, 0) + rollout.counts[name]
-        kept["failures"] = kept.get("failures", 0) + 1 if rollout.all_failed else 0
+        kept["failures"] = kept.get("failures", 0) + 1 if rollout.lost_to_failures else 0
         kept["barren"] = 0 if rollout.choices else kept.get("barren", 0) + 1
         if kept["barren"] == min(BARREN_STEPS, self.session.job.steps):
             counts = ", ".join(f"{name}: {rollout.counts[name]}" for name in COUNTS)
@@ -209,10 +171,7 @@ class OnlineSource(Contested):
         return {"online": {"engine": self.panel.engine, "staleness": self.staleness, **totals}}
 
     def close(self) -> None:
-        """The courier must end before Ray does, and does once there is nobody to wait for."""
-        for role, team in self.teams.items():
-            if role != "trainer":
-                team.release()
+        super().close()
         self.courier.shutdown(cancel_futures=True)
 
 

@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 from prefray.config.online import GenerationConfig
-from prefray.errors import PrefrayError, explained
+from prefray.errors import Lost, PrefrayError, explained
 from prefray.model.export import Weights, as_stored
 from prefray.model.load import DTYPES, Precision, skeleton
 from prefray.model.locate import Located
@@ -30,6 +31,17 @@ CPU_CACHE_BYTES = 1 << 30
 OWN_GPU, SHARED_GPU = 0.85, 0.3
 
 
+@contextmanager
+def parts_needed() -> Iterator[None]:
+    """With tensor parallelism vLLM has processes of its own, whose loss is the generator's."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "Executor failed" in str(error) or "cancelled" in str(error):
+            raise Lost("one of vLLM's processes died") from error
+        raise
+
+
 class VllmEngine(Engine):
     def __init__(
         self,
@@ -37,7 +49,7 @@ class VllmEngine(Engine):
         precision: Precision,
         max_length: int,
         config: GenerationConfig,
-        shares_gpu: bool = False,
+        gpu_room: float | None = None,
     ) -> None:
         on_gpu, self.parts = torch.cuda.is_available(), config.tensor_parallel
         if self.parts > 1 and not on_gpu:
@@ -51,9 +63,10 @@ class VllmEngine(Engine):
             )
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.update(SETTINGS if on_gpu else SETTINGS | CPU_SETTINGS)
+        share = OWN_GPU if gpu_room is None else min(SHARED_GPU, OWN_GPU * gpu_room)
         hardware: dict[str, Any] = {
-            "gpu_memory_utilization": config.gpu_memory or (SHARED_GPU if shares_gpu else OWN_GPU),
-            "enable_sleep_mode": shares_gpu,
+            "gpu_memory_utilization": config.gpu_memory or share,
+            "enable_sleep_mode": gpu_room is not None,
         }
         if not on_gpu:
             hardware = {
@@ -80,6 +93,7 @@ class VllmEngine(Engine):
             self.llm.init_weight_transfer_engine({"init_info": {}})
         self.asleep = False
 
+    @parts_needed()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         from vllm import SamplingParams
 
@@ -103,6 +117,7 @@ class VllmEngine(Engine):
         samples = (sample_of(output.outputs[0], sampling) for output in outputs)
         return [list(itertools.islice(samples, len(request.seeds))) for request in requests]
 
+    @parts_needed()
     def update(self, buckets: Iterable[Weights], version: int) -> None:
         if self.asleep:
             self.llm.wake_up(tags=["weights"])
@@ -122,19 +137,17 @@ class VllmEngine(Engine):
             return
         # Each part is a process, which opens the copy on its own GPU and takes its slice.
         gpus = {str(torch.cuda.get_device_properties(n).uuid): n for n in range(self.parts)}
-        copies = [
-            {uuid: weight.to(f"cuda:{index}").contiguous() for uuid, index in gpus.items()}
-            for weight in weights.values()
-        ]
-        for index in gpus.values():
-            torch.cuda.synchronize(index)
-        update = {
-            "names": list(weights),
-            "dtype_names": [str(w.dtype).removeprefix("torch.") for w in weights.values()],
-            "shapes": [list(weight.shape) for weight in weights.values()],
-            "ipc_handles": [{k: reduce_tensor(w)[1] for k, w in each.items()} for each in copies],
-        }
-        self.llm.update_weights({"update_info": update})
+        for name, weight in weights.items():
+            copies = {uuid: weight.to(f"cuda:{n}").contiguous() for uuid, n in gpus.items()}
+            for index in gpus.values():
+                torch.cuda.synchronize(index)
+            update = {
+                "names": [name],
+                "dtype_names": [str(weight.dtype).removeprefix("torch.")],
+                "shapes": [list(weight.shape)],
+                "ipc_handles": [{uuid: reduce_tensor(copy)[1] for uuid, copy in copies.items()}],
+            }
+            self.llm.update_weights({"update_info": update})
 
     def rest(self) -> None:
         if not self.asleep:

@@ -1,5 +1,6 @@
 """What the driver finds out about a judge before anything starts, and hands to its actors."""
 
+import json
 import os
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from importlib.util import find_spec
 from pydantic import SecretStr
 
 from prefray.config.online import JudgeConfig
+from prefray.data.digest import text_digest
 from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import Precision
 from prefray.model.locate import locate
@@ -39,3 +41,17 @@ def brief(config: JudgeConfig, function: JudgeFunction | None = None) -> Brief:
     if not key and config.api_key_env != JudgeConfig().api_key_env:
         raise PrefrayError("the environment variable that judge.api_key_env names is not set")
     return lambda _: LlmJudge(config, key)
+
+
+def judge_digest(config: JudgeConfig, function: JudgeFunction | None) -> str:
+    """Changes with what the judge would say. Code from Python or a module counts by its name."""
+    identity: object = config.name
+    if function is not None:
+        identity = getattr(function, "__qualname__", type(function).__qualname__)
+    elif config.path:
+        code = Code.at(config.path)
+        identity = code.source or code.where, code.name
+    elif config.type == "classifier":
+        identity = locate(str(config.name)).digest
+    options = json.dumps(config.options, sort_keys=True, default=lambda value: type(value).__name__)
+    return text_digest(config.type, identity, config.label, config.criteria, options)

@@ -62,23 +62,19 @@ class FunctionJudge:
             signature = inspect.signature(function)
         self.function, self.options = function, options
         self.extras = [name for name in EXTRAS if name in signature.parameters]
-
-        def takes(count: int) -> bool:
-            try:
-                signature.bind(*range(count), **dict.fromkeys(self.extras), **options)
-            except TypeError:
-                return False
-            return True
-
-        if not (takes(2) or takes(3)):
+        # By name, since any other third parameter would get a reply where it expects a column.
+        self.pairwise = list(signature.parameters)[1:3] == ["first", "second"]
+        try:
+            signature.bind(*range(2 + self.pairwise), **dict.fromkeys(self.extras), **options)
+        except TypeError:
             raise PrefrayError(
-                "a judge takes (prompts, replies) or (prompts, first, second), and then each of"
-                f" judge.options; this one takes {signature}"
-            )
-        self.pairwise = not takes(2)
+                "a judge takes (prompts, replies) or (prompts, first, second), then each of"
+                f" judge.options, and `rows` for the input's columns; this one takes {signature}"
+            ) from None
+        self.runner = asyncio.Runner()  # One loop for good: a class may keep what is bound to it.
 
     def __call__(self, prompts: list[Prompt], *replies: list[str]) -> Sequence[Any]:
         extras = {name: list(map(EXTRAS[name], prompts)) for name in self.extras}
         texts = [prompt.text for prompt in prompts]
         answers = self.function(texts, *replies, **extras, **self.options)
-        return asyncio.run(answers) if inspect.iscoroutine(answers) else answers
+        return self.runner.run(answers) if inspect.iscoroutine(answers) else answers

@@ -20,9 +20,11 @@ INSTRUCTIONS = (
 ANSWERS = {"A": 1.0, "B": 0.0, "TIE": 0.5}
 # What a server's tokenizer might take for the end of a turn, such as <|im_end|> or [/INST].
 MARKUP = re.compile(r"<(?=\S{1,40}>)|\[(?=/?[A-Z_]{3,}\])")
-ANSWER = re.compile(r"\W*(?:(?:final )?(?:answer|verdict)\W+)?(?:reply )?(A|B|TIE)\W*", re.I)
+ANSWER = re.compile(
+    r"\W*(?:(?:final )?(?:answer|verdict)\W+)?(?:reply )?(A|B|TIE)(?: is better)?\W*", re.I
+)
 PREFERRED = {"temperature": 0, "logprobs": True, "top_logprobs": 5}
-"""Dropped if the endpoint refuses them, as it may for a model that reasons."""
+"""Each is dropped if the endpoint refuses it, as it may for a model that reasons."""
 LONGEST_PAUSE = 8
 """Seconds that the client waits between tries, unless the server asks for more."""
 
@@ -81,9 +83,10 @@ class LlmJudge:
                 extra_body=preferred | self.config.options,
             )
         except (openai.BadRequestError, openai.PermissionDeniedError) as error:
-            if not any(name in str(error.body) for name in preferred):
+            refused = [name for name in preferred if name.removeprefix("top_") in str(error.body)]
+            if not refused:
                 raise
-            self.preferred = {}
+            self.preferred = {k: v for k, v in self.preferred.items() if k not in refused}
             return await self.ask(client, question)
         return response.choices[0]
 
@@ -108,7 +111,11 @@ def chance(choice: Any) -> float:
         raise ValueError(f"the answer is not A, B or TIE: {text!r:.200}")
     word = found[1].upper()
     tokens = choice.logprobs.content if choice.logprobs else None
-    if tokens and tokens[0].token.strip().upper() == word == text.strip(" \n.").upper():
+    if (
+        word != "TIE"
+        and tokens
+        and tokens[0].token.strip().upper() == word == text.strip(" \n.").upper()
+    ):
         masses = [
             (math.exp(other.logprob), ANSWERS[answer])
             for other in tokens[0].top_logprobs or []

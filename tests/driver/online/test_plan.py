@@ -51,6 +51,18 @@ def test_offline_pairs_may_come_from_another_file_and_must_exist(config, tmp_pat
         job(config, "online.offline_share=0.5")
 
 
+def test_the_judges_code_and_every_column_of_the_prompts_identify_a_run(config, tmp_path):
+    def digests(source="score = 1", answer=1, held_out="red"):
+        (tmp_path / "rewards.py").write_text(source)
+        settings = config(f"online.judge.path={tmp_path}/rewards.py:score")
+        rows = [{"prompt": "blue", "answer": answer}]
+        return set(prepare_job(settings, rows, [{"prompt": held_out}]).digests.items())
+
+    assert digests() == digests()
+    for change in ({"source": "score = 2"}, {"answer": 2}, {"held_out": "green"}):
+        assert len(digests(**change) - digests()) == 1
+
+
 def test_what_would_have_no_effect_or_is_not_installed_is_refused(config, monkeypatch):
     with pytest.raises(PrefrayError, match="judge= has no effect"):
         prepare_job(config(), text_rows(4), None, letters)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -11,7 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 import prefray
+from prefray.driver.identity import contents
+from prefray.driver.job import prepare_job
+from prefray.driver.online import contested
 from prefray.driver.online.source import OnlineSource
+from prefray.driver.output import Output
+from prefray.driver.run import refuse_another_run
 from prefray.errors import PrefrayError
 from tests.helpers import decoded, read_metrics, save_model, text_rows
 from tests.online.helpers import VLLM_SHAPE, letters, needs_vllm
@@ -96,6 +102,11 @@ def test_sample_replies_are_kept_and_held_out_prompts_are_not_trained_on(learned
     assert not {x["row"] for x in late} & {x["row"] for x in journal(learned[0], "pairs")}
 
 
+def test_a_finished_run_is_not_taken_for_one_with_another_judge(learned):
+    with pytest.raises(PrefrayError, match="the judge changed"):
+        prefray.train(learned[0] / "config.yaml", train_data=PROMPTS, judge=letters)
+
+
 def test_ties_make_no_update_and_a_judge_that_keeps_failing_stops_the_run(config, tmp_path):
     class Tiring:
         calls = 0
@@ -114,6 +125,10 @@ def test_ties_make_no_update_and_a_judge_that_keeps_failing_stops_the_run(config
     assert counts == [(4, 0, 0), (0, 4, 0), (4, 0, 0), (0, 0, 16), (0, 0, 16)]
     assert lines[1]["loss"] is None and lines[2]["online/logprob_gap"] < 1e-5
     assert (tmp_path / "output/checkpoints/step-5/state.json").exists()
+    mended = prepare_job(settings, PROMPTS, None, letters)
+    output = Output(settings.output)
+    with output.opened():  # It raises if the run could not go on with a mended judge.
+        refuse_another_run(output, mended, contents(mended, {"custom loss": None}))
 
 
 MIXED = (
@@ -181,21 +196,48 @@ def test_batches_in_flight_when_the_judge_dies_are_generated_again(config, tmp_p
 
 
 @pytest.mark.slow
+def test_a_signal_saves_the_run_without_waiting_for_the_judge(config, tmp_path):
+    driver = os.getpid()
+
+    def stuck(prompts, replies):
+        if PROMPTS[8]["prompt"] in prompts:
+            os.kill(driver, signal.SIGTERM)
+            time.sleep(3600)
+        return letters(prompts, replies)
+
+    settings = config(*QUICK, "online.max_staleness=0", "data.shuffle=false", "loss.type=hinge")
+    with pytest.raises(SystemExit):
+        prefray.train(settings, train_data=PROMPTS, judge=stuck)
+    assert (tmp_path / "output/checkpoints/step-2/state.json").exists()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
-        pytest.param(["trainer.workers=2", "online.judge.workers=2"], id="fsdp"),
+        pytest.param("trainer.workers=2 online.judge.workers=2 loss.type=ipo", id="fsdp"),
         pytest.param(
-            ["trainer.workers=2", "trainer.backend=deepspeed", "model.lora.rank=4"], id="zero3-lora"
+            "trainer.workers=2 trainer.backend=deepspeed model.lora.rank=4 loss.type=drdpo",
+            id="zero3-lora",
         ),
-        pytest.param(["online.engine=vllm", "model.lora.rank=4"], id="vllm-lora", marks=needs_vllm),
+        pytest.param(
+            "online.engine=vllm model.lora.rank=4 loss.type=rdpo", id="vllm-lora", marks=needs_vllm
+        ),
     ],
 )
-def test_the_generator_holds_the_trainers_weights_after_each_update(config, tmp_path, overrides):
+def test_taking_turns_the_generator_holds_the_trainers_weights_after_each_update(
+    config, tmp_path, monkeypatch, overrides
+):
+    monkeypatch.setattr(contested, "on_one_gpu", lambda *_: True)  # Then it rests between batches.
     model = save_model(tmp_path / "wide", **VLLM_SHAPE)
-    steps = ("online.max_staleness=0", "train.max_steps=6", "train.warmup=0", f"model.name={model}")
+    steps = (
+        "train.max_steps=6",
+        "train.warmup=0",
+        "train.schedule=constant",
+        f"model.name={model}",
+    )
     rows = [{"prompt": "red blue cat " * 50 + str(row)} for row in range(4)]
-    prefray.train(config(*QUICK, *steps, *overrides), train_data=rows, judge=letters)
+    prefray.train(config(*QUICK, *steps, *overrides.split()), train_data=rows, judge=letters)
     lines = read_metrics(tmp_path / "output")
-    assert max(line["online/logprob_gap"] for line in lines) < 1e-4
-    assert abs(lines[-1]["online/kl"]) > 0.1  # The weights have moved.
+    assert all(x["online/logprob_gap"] < 1e-4 and x["online/staleness"] == 0 for x in lines)
+    assert max(abs(line["online/kl"]) for line in lines) > 0.1  # The weights have moved.

@@ -79,10 +79,20 @@ def test_the_answers_probabilities_make_a_soft_label(endpoint):
     assert endpoint(respond)[0].chances()[0, 1] == pytest.approx((0.75 + 0.5) / 2)
 
 
+def test_a_tie_stays_a_tie_whatever_the_other_answers_chances(endpoint):
+    top = [{"token": "TIE", "logprob": -0.01}, {"token": "A", "logprob": -5}]
+    choice = {
+        "message": {"content": "TIE"},
+        "logprobs": {"content": [top[0] | {"top_logprobs": top}]},
+    }
+    assert (endpoint(lambda *_: (200, {"choices": [choice]}))[0].answers == 0.5).all()
+
+
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
         ("**B**", 0),
+        ("Reply A is better.", 1),
         ("<think>B?\nB</think>\n\nTie.", 0.5),
         ("A dog is better than a cat.\nAnswer: B", 0),
         ("A\n\nIt is shorter than B.", 1),
@@ -142,7 +152,7 @@ def test_settings_that_the_endpoint_refuses_are_dropped(endpoint):
 
     verdict, error, requests = endpoint(respond, options={"max_tokens": "9"})
     assert error is None and verdict.failed == 0
-    assert {request["max_tokens"] for request in requests} == {9}
+    assert {(request["max_tokens"], request["temperature"]) for request in requests} == {(9, 0)}
 
 
 @pytest.mark.slow
