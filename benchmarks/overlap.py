@@ -28,7 +28,7 @@ CASES = [  # Seconds for the generator, the judge, the reference and the trainer
     ((1.0, 1.0, 1.0, 1.0), 1),
     ((1.0, 1.0, 1.0, 1.0), 2),
 ]
-WARMUP, UPDATES = 4, 12
+WARMUP, UPDATES = 3, 10
 # What each role calls once for each batch.
 INNER = {
     "generator": lambda role: (role.engine, "generate"),
