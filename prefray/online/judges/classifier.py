@@ -10,16 +10,14 @@ from transformers import (
     AutoConfig,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
-    PreTrainedModel,
 )
-from transformers.utils import logging
 
 from prefray.data.encode import Encoder
 from prefray.data.messages import say
 from prefray.data.prompts import Prompt
 from prefray.data.render import Renderer
 from prefray.errors import PrefrayError, explained
-from prefray.model.load import DTYPES, Precision, local_device
+from prefray.model.load import DTYPES, Precision, local_device, read
 from prefray.model.locate import Located
 from prefray.online.engines.tune import tune
 
@@ -31,7 +29,8 @@ class ClassifierJudge:
 
     def __init__(self, model: Located, label: str | None, precision: Precision) -> None:
         self.label = label_index(model, label)
-        self.model = load_classifier(model, precision)
+        self.model = read(model, AutoModelForSequenceClassification, dtype=DTYPES[precision])
+        self.model.to(local_device())
         self.tokenizer = model.tokenizer()
         self.tokenizer.truncation_side = "left"  # The reply matters more than the prompt's start.
         self.chat_tools = None
@@ -97,18 +96,6 @@ class ClassifierJudge:
         if self.model.config.problem_type == "regression":
             return logits[:, self.label]
         return (logits.sigmoid() if independent else logits.softmax(1))[:, self.label]
-
-
-def load_classifier(source: Located, precision: Precision) -> PreTrainedModel:
-    logging.disable_progress_bar()
-    logging.set_verbosity_error()
-    with explained(f"cannot load the judge {source.name}", Exception):
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            source.name, dtype=DTYPES[precision], output_loading_info=True, **source.options
-        )
-    if missing := sorted(report["missing_keys"]):  # They would be random, and so would the scores.
-        raise PrefrayError(f"{source.name} is not a trained classifier: it lacks {missing[0]}")
-    return model.to(local_device()).eval()
 
 
 def label_index(model: Located, label: str | None) -> int | None:

@@ -68,5 +68,5 @@ def test_a_text_that_is_too_long_keeps_its_end(tmp_path):
 
 
 def test_a_model_with_no_trained_head_is_refused(model):
-    with pytest.raises(PrefrayError, match="not a trained classifier"):
+    with pytest.raises(PrefrayError, match=r"lacks 1 of the weights, such as score\.weight"):
         judge(model, label="1")
