@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 
 Rows = list[dict[str, str]]
 HELD_OUT_SNIPPETS = 700
-SMOL_PAIRS, SMOL_WORDS = 1536, 16
+SMOL_PAIRS, SMOL_HELD_OUT = 512, 256
 
 
 def row(prompt: Iterable[object], chosen: Iterable[object], rejected: Iterable[object]) -> dict:
@@ -63,11 +63,11 @@ def sentiment(rng: np.random.Generator, data: Path) -> tuple[Rows, Rows]:
 
 
 def whole_snippets(rng: np.random.Generator, data: Path) -> tuple[Rows, Rows]:
-    """One short positive snippet against a negative one, as they were written."""
+    """The shortest snippets as they were written, a positive one against a negative one."""
     short = ([line.split() for line in side] for side in snippets(data))
-    good, bad = (sorted(side, key=len)[: SMOL_PAIRS + 400] for side in short)
+    good, bad = (sorted(side, key=len)[: SMOL_PAIRS + SMOL_HELD_OUT] for side in short)
     places = zip(rng.permutation(len(good)), rng.permutation(len(bad)), strict=True)
-    rows = [row([], good[i][:SMOL_WORDS], bad[j][:SMOL_WORDS]) for i, j in places]
+    rows = [row([], good[i], bad[j]) for i, j in places]
     rows = [pair | {"prompt": "Review:"} for pair in rows]
     return rows[:SMOL_PAIRS], rows[SMOL_PAIRS:]
 
