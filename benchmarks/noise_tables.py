@@ -38,6 +38,8 @@ def comparison(runs: Runs, ours: str, other: str, noise: float | str) -> list[st
 
 def table(header: str, rows: Iterable[list[Any]]) -> None:
     names = header.split(", ")
+    if not (rows := list(rows)):
+        return
     print()
     for cells in [names, ["---"] * len(names), *rows]:
         print(f"| {' | '.join(map(str, cells))} |")
