@@ -1,4 +1,4 @@
-# Online training with a judge in Python: a small chat model learns to answer briefly.
+# Online training with a judge in Python: a small chat model learns to speak to its reader.
 output: runs/online
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -7,15 +7,14 @@ data:
   chat_template: true
   eval_share: 0.25
 train:
-  batch_size: 6
+  batch_size: 9
   max_steps: 12
-  learning_rate: 2.0e-5
+  learning_rate: 1.0e-4
 loss:
   type: dpo
 online:
   samples: 4
-  max_new_tokens: 48
-  unfinished_penalty: 10
+  max_new_tokens: 20
   judge:
-    path: examples/rewards.py:brevity
-    options: {words: 12}
+    path: examples/rewards.py:mentions
+    options: {words: [you, your]}

@@ -1,8 +1,13 @@
-"""Judges for online training. Name one in a config as `path: examples/rewards.py:brevity`."""
+"""Judges for online training. Name one in a config as `path: examples/rewards.py:mentions`."""
+
+
+def mentions(prompts, replies, words=("please",)):
+    """Pointwise: a number for each reply. Here, how often it uses some words."""
+    return [sum(word in words for word in reply.lower().split()) for reply in replies]
 
 
 def brevity(prompts, replies, words=20):
-    """Pointwise: a number for each reply. Here, how near it comes to a length."""
+    """How near a reply comes to a length."""
     return [-abs(len(reply.split()) - words) for reply in replies]
 
 
