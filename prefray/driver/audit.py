@@ -9,13 +9,10 @@ from numpy.typing import NDArray
 from prefray.cluster.connect import connected
 from prefray.config import Config, ConfigLike, load_config
 from prefray.data.order import Order
-from prefray.driver.evaluate import margins
-from prefray.driver.identity import contents
+from prefray.driver.identity import as_before, contents, with_commits
 from prefray.driver.job import Job, prepare_job
 from prefray.driver.output import Output
 from prefray.driver.run import refuse_another_run
-from prefray.driver.session import Session
-from prefray.driver.source import Source
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError
 from prefray.noise.estimate import Floats, root_mean_square
@@ -48,6 +45,8 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
     output = Output(settings.output)
     output.refuse_if_unsafe()
     with output.opened():
+        if output.has_run():
+            settings = as_before(settings, output.recorded()[0])
         with status("Preparing the data"):
             job = prepare_job(settings, train_data)
             # An audit cannot be made longer, as a run can.
@@ -55,7 +54,7 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
         say(*data_lines(job.report))
         folds = assign_folds(job.train, settings.noise.folds, settings.seed)
         refuse_another_run(output, job, found)
-        output.record(job.config, found)
+        output.record(with_commits(job), found)
         summary = conclude(job, output, cross_fit(job, output, folds))
     say(*noise_lines(summary["noise"], length_line(job.report)), *audit_lines(summary["audit"]))
     say(f"See suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}")
@@ -89,10 +88,6 @@ def cross_fit(job: Job, output: Output, folds: NDArray[np.int64]) -> Floats:
 
 
 def held_out_margins(job: Job, output: Output, held: NDArray[np.bool_]) -> Floats:
-    def score(session: Session, _: Source) -> Floats:
-        assert session.state.eval
-        return margins(session, session.state.eval, "Scoring the fold").astype(float)
-
     train = job.train.where(~held)
     order = Order(train, job.config)
     at_the_end = job.config.eval.model_copy(update={"every": order.steps})
@@ -101,7 +96,7 @@ def held_out_margins(job: Job, output: Output, held: NDArray[np.bool_]) -> Float
     with output.opened():
         supervisor = Supervisor(job, output)
         output.record(config, {})
-        return supervisor.run(score)
+        return supervisor.run(lambda session, _: session.state.margins.astype(float))
 
 
 def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:

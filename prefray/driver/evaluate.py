@@ -33,6 +33,7 @@ def margins(session: Session, scored: Scored, title: str) -> np.ndarray:
 def evaluate_pairs(session: Session, held_out: Scored) -> dict[str, float | None]:
     logps = policy_scores(session, held_out, "Evaluating")
     targets = Targets.of(held_out.pairs, held_out.logps, session.state.noise.for_evaluation())
+    session.state.margins = session.objective.compare(logps, targets).margin.numpy()
     return pair_metrics(session.objective, logps, targets)
 
 

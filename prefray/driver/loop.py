@@ -32,7 +32,7 @@ def update(session: Session, source: Source, batch: Batch) -> None:
         done = session.crew.trainers.step(batch.pairs, batch.reference, rate, guidance)
         measures = done.metrics | state.noise.observe(batch.indices, batch.pairs, done.margins)
         state.plan = done.plan
-    measures |= batch.metrics | source.trained(batch, done)
+    measures |= source.trained(batch, done)
     state.step, state.updates = state.step + 1, state.updates + bool(done)
     state.pairs, state.seconds = state.pairs + len(batch.pairs), session.clock()
     state.line = {"step": state.step, "time": state.seconds, "pairs": len(batch.pairs), **measures}

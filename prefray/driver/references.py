@@ -3,7 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,8 +30,6 @@ class Batch:
     """Each pair's place in the training set, or -1 for one that was generated."""
     pairs: list[Pair]
     reference: Logps
-    metrics: dict[str, Any] = field(default_factory=dict)
-    """Go into the update's line."""
 
 
 class Scored:

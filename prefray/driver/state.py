@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from prefray.driver.job import Job
 from prefray.driver.references import Scored
 from prefray.model.load import Precision
@@ -10,7 +12,7 @@ from prefray.noise.model import NoiseModel
 
 PLAIN = (
     *("step", "updates", "pairs", "seconds", "precision", "trainer"),
-    *("line", "evaluation", "stopped", "source"),
+    *("line", "evaluation", "margins", "stopped", "source"),
 )
 
 
@@ -30,6 +32,8 @@ class State:
         """The last update's metrics, until they are logged."""
         self.evaluation: dict[str, Any] | None = None
         """Of the present weights, if they have had one."""
+        self.margins = np.zeros(0, np.float32)
+        """Of the held-out pairs, at the last evaluation."""
         self.stopped = False
         """By a callback."""
         self.source: dict[str, Any] = {}

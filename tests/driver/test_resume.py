@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -97,6 +98,19 @@ def test_another_worker_count_is_harmless(config, runs, stopped):
     for line, expected in zip(trace(stopped), trace(runs / "whole"), strict=True):
         assert line == pytest.approx(expected, rel=1e-4, abs=1e-5)
     assert line["eval/pairs"] == 3
+
+
+@pytest.mark.slow
+def test_the_noise_estimate_is_the_same_for_any_workers_and_after_a_stop(config, tmp_path):
+    rows = text_rows(1600)
+    for row in random.Random(0).sample(rows, 320):
+        row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
+    alone = run(config("train.learning_rate=3e-3", f"output={tmp_path / 'alone'}"), rows).summary
+    interrupt(config("train.learning_rate=3e-3"), 20, rows=rows)
+    shared = run(config("train.learning_rate=3e-3", "trainer.workers=2"), rows).summary
+    assert alone["noise"]["determined"]
+    for name in ("epsilon", "low", "high", "pairs", "set_aside"):
+        assert shared["noise"][name] == alone["noise"][name]
 
 
 @pytest.mark.parametrize(
