@@ -50,6 +50,7 @@ def config(options, data, folder):
         "cache_dir": str(Path(folder, "cache")),
         "model": {"name": options.model, "precision": options.precision},
         "data": {"train": data},
+        "loss": {"type": "dpo"},
         "train": {"batch_size": options.batch, "max_steps": steps},
     }
 
