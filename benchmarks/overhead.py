@@ -1,11 +1,10 @@
-"""What Ray and the driver add to each update: the time between updates, less that in the trainer.
+"""What Ray and the driver add to each update: from the last rank's end to the last's start.
 
 python -m benchmarks.overhead                      a tiny model, on 1, 2, 4 and 8 ranks
 python -m benchmarks.overhead --data FILE --model MODEL --ranks 1 --batch 8 --updates 8
 """
 
 import argparse
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -21,16 +20,17 @@ from tests.helpers import save_model, text_rows, write_jsonl
 
 
 def timed_step(trainer, *arguments):
-    started = time.perf_counter()
-    return Trainer.step(trainer, *arguments), time.perf_counter() - started
+    started = time.monotonic()  # One clock for all the processes of a machine.
+    return started, Trainer.step(trainer, *arguments), time.monotonic()
 
 
 def measure(options, ranks, folder):
-    inside, ends = [], []
+    starts, ends = [], []
 
     def step(trainers, *arguments):
-        updates, seconds = zip(*gather(trainers.team.call(timed_step, *arguments)), strict=True)
-        inside.append(min(seconds))  # The last rank to start did not wait for the others.
+        began, updates, ended = zip(*gather(trainers.ask(timed_step, *arguments)), strict=True)
+        starts.append(max(began))
+        ends.append(max(ended))
         trainers.updates += 1
         return updates[0]
 
@@ -43,8 +43,8 @@ def measure(options, ranks, folder):
         "trainer": {"workers": ranks},
     }
     with patch.object(Trainers, "step", step):
-        prefray.train(config, callbacks=[lambda _: ends.append(time.perf_counter())])
-    return statistics.median(np.diff(ends) - inside[1:]), statistics.median(inside[1:])
+        prefray.train(config)
+    return np.median(np.subtract(starts[1:], ends[:-1])), np.median(np.subtract(ends, starts))
 
 
 def main():

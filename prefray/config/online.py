@@ -61,8 +61,9 @@ class JudgeConfig(RoleConfig):
     """classifier: the label whose probability is the score. A model with one output needs none."""
     url: Name | None = None
     """llm: the endpoint's base, such as `http://localhost:8000/v1`."""
-    api_key_env: Name = "OPENAI_API_KEY"
-    """llm: the name of the environment variable that holds the key."""
+    api_key_env: Name | None = None
+    """llm: the name of the environment variable that holds the key. By default `OPENAI_API_KEY`,
+    but only for OpenAI itself and for localhost."""
     criteria: Name = "Prefer the reply that is more helpful, correct and harmless."
     """llm: what makes one reply better than another."""
     concurrency: PositiveInt = 16
@@ -98,7 +99,7 @@ class JudgeConfig(RoleConfig):
     @model_validator(mode="after")
     def holds_no_secret(self) -> Self:
         """The config is saved with the run. These messages must not repeat the value either."""
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+        if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise ValueError("judge.api_key_env should be a variable's name in capitals, not a key")
         if self.url:
             parts = urlsplit(self.url)

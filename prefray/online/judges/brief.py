@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
@@ -18,6 +19,7 @@ from prefray.online.judges.classifier import ClassifierJudge, label_index
 from prefray.online.judges.function import Code, FunctionJudge, JudgeFunction
 from prefray.online.judges.llm import LlmJudge
 
+TRUSTED_HOSTS = ("api.openai.com", "localhost", "127.0.0.1", "::1")
 Brief = Callable[[Precision], Referee]
 """Makes the judge, in the process that is to hold it."""
 
@@ -37,10 +39,18 @@ def brief(config: JudgeConfig, function: JudgeFunction | None = None) -> Brief:
         return partial(ClassifierJudge, model, config.label)
     if not find_spec("openai"):
         raise needs_extra("openai", "a judge of type llm")
-    key = SecretStr(os.environ.get(config.api_key_env, "").strip())
-    if not key and config.api_key_env != JudgeConfig().api_key_env:
-        raise PrefrayError("the environment variable that judge.api_key_env names is not set")
+    key = api_key(config)
     return lambda _: LlmJudge(config, key)
+
+
+def api_key(config: JudgeConfig) -> SecretStr:
+    """OpenAI's key goes to another party only if the config names it."""
+    if not config.api_key_env:
+        is_trusted = urlsplit(str(config.url)).hostname in TRUSTED_HOSTS
+        return SecretStr(os.environ.get("OPENAI_API_KEY", "").strip() if is_trusted else "")
+    if not (key := os.environ.get(config.api_key_env, "").strip()):
+        raise PrefrayError("the environment variable that judge.api_key_env names is not set")
+    return SecretStr(key)
 
 
 def judge_digest(config: JudgeConfig, function: JudgeFunction | None) -> str:

@@ -15,7 +15,7 @@ import pytest
 
 from prefray.config.online import JudgeConfig
 from prefray.online.engines.vllm import CPU_SETTINGS
-from prefray.online.judges.brief import brief
+from prefray.online.judges.brief import api_key, brief
 from prefray.online.judges.llm import INSTRUCTIONS, quoted
 from prefray.online.verdict import Case
 from prefray.roles.judge import Judge
@@ -208,3 +208,18 @@ def is_up(port):
     with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
         return True
     return False
+
+
+@pytest.mark.parametrize(
+    ("url", "variable", "expected"),
+    [
+        ("https://api.openai.com/v1", None, KEY),
+        ("https://other.example/v1", None, ""),
+        ("https://other.example/v1", "OPENAI_API_KEY", KEY),
+    ],
+)
+def test_openais_key_is_picked_for_others_only_when_named(monkeypatch, url, variable, expected):
+    """No request is made."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    config = JudgeConfig(type="llm", name="judge", url=url, api_key_env=variable)
+    assert api_key(config).get_secret_value() == expected
