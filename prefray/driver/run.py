@@ -91,7 +91,7 @@ def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
     if before.get(JUDGE) != found.get(JUDGE) and not (output.folder / "summary.json").exists():
         say("The judge has changed, and the run goes on with the new one")  # As after a repair.
         before[JUDGE] = found.get(JUDGE)
-    changes = differences(config, job.config) or [
+    changes = differences(config, job.config) + [
         f"{name} changed, from {before.get(name)} to {now}"
         for name, now in found.items()
         if before.get(name) != now
