@@ -1,10 +1,11 @@
-"""What Ray and the driver add to each update: from the last rank's end to the last's start.
+"""What Ray and the driver add to each update.
 
-python -m benchmarks.overhead                      a tiny model, on 1, 2, 4 and 8 ranks
-python -m benchmarks.overhead --data FILE --model MODEL --ranks 1 --batch 8 --updates 8
+python -m benchmarks.overhead                              a tiny model, on 1, 2, 4 and 8 ranks
+python -m benchmarks.overhead --data FILE --model MODEL --batch 8 --updates 12 --ranks 1
 """
 
 import argparse
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -13,8 +14,11 @@ from unittest.mock import patch
 import numpy as np
 
 import prefray
-from prefray.cluster.actor import gather
+from benchmarks.speed import apart
+from prefray.cluster.actor import ALLOCATOR, gather
+from prefray.driver.job import prepare_job
 from prefray.driver.trainers import Trainers
+from prefray.model.load import fastest_precision
 from prefray.roles.trainer import Trainer
 from tests.helpers import save_model, text_rows, write_jsonl
 
@@ -24,7 +28,21 @@ def timed_step(trainer, *arguments):
     return started, Trainer.step(trainer, *arguments), time.monotonic()
 
 
-def measure(options, ranks, folder):
+def config(options, folder, ranks=1):
+    return prefray.load_config(
+        {
+            "output": tempfile.mkdtemp(dir=folder),
+            "cache_dir": folder / "cache",
+            "model": {"name": options.model},
+            "data": {"train": options.data},
+            "train": {"batch_size": options.batch, "max_steps": options.updates},
+            "trainer": {"workers": ranks},
+        }
+    )
+
+
+def between_updates(settings):
+    """From the last rank's end of one update to the last rank's start of the next."""
     starts, ends = [], []
 
     def step(trainers, *arguments):
@@ -34,17 +52,25 @@ def measure(options, ranks, folder):
         trainers.updates += 1
         return updates[0]
 
-    config = {
-        "output": tempfile.mkdtemp(dir=folder),
-        "cache_dir": folder / "cache",
-        "model": {"name": options.model},
-        "data": {"train": options.data},
-        "train": {"batch_size": options.batch, "max_steps": options.updates},
-        "trainer": {"workers": ranks},
-    }
     with patch.object(Trainers, "step", step):
-        prefray.train(config)
-    return np.median(np.subtract(starts[1:], ends[:-1])), np.median(np.subtract(ends, starts))
+        prefray.train(settings)
+    return np.median(np.subtract(starts[1:], ends[:-1]))
+
+
+def against_direct(settings):
+    """Each update's seconds in a run, and in a trainer that is called directly. They alternate."""
+    job = prepare_job(settings)
+    trainer = Trainer(job.policy, fastest_precision(), job.longest_row, settings)
+    batches = [job.train.take(batch) for batch in job.order]
+    work, times = zip(batches, [trainer.score(batch) for batch in batches], strict=True), []
+
+    def step_directly(metrics):
+        times.append(time.perf_counter())
+        trainer.step(*next(work), metrics["learning_rate"])
+        times.append(time.perf_counter())
+
+    prefray.train(settings, callbacks=[step_directly])
+    return np.diff(times)[3::2], np.diff(times)[4::2]  # The first two warm up.
 
 
 def main():
@@ -55,18 +81,22 @@ def main():
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--updates", type=int, default=60)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, prefray.connected():
+    os.environ |= ALLOCATOR  # For the trainer that is called directly.
+    with tempfile.TemporaryDirectory() as name:
         folder, rows = Path(name), text_rows(options.batch * options.updates)
         options.model = options.model or save_model(folder / "model")
         options.data = options.data or write_jsonl(folder / "pairs.jsonl", rows)
-        measure(options, 1, folder)  # Fills the cache: the reference's own work is no overhead.
+        prefray.train(config(options, folder))  # Fills the cache: the reference is no overhead.
+        through_ray, direct = apart(against_direct, config(options, folder))
+        low, median, high = np.percentile(through_ray / direct - 1, [25, 50, 75])
+        print(
+            f"An update takes {np.median(through_ray):.3f} s through Ray, {np.median(direct):.3f} s"
+            f" directly: {median:+.1%}, with quartiles of {low:+.1%} and {high:+.1%}",
+            flush=True,
+        )
         for ranks in options.ranks:
-            outside, inside = measure(options, ranks, folder)
-            print(
-                f"{ranks} ranks: {1000 * outside:.1f} ms an update outside the trainer,"
-                f" {1000 * inside:.0f} ms in it ({outside / inside:.2%})",
-                flush=True,
-            )
+            outside = between_updates(config(options, folder, ranks))
+            print(f"{ranks} ranks: {1000 * outside:.1f} ms between updates", flush=True)
 
 
 if __name__ == "__main__":

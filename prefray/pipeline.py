@@ -14,30 +14,29 @@ import numpy as np
 
 from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
+from prefray.cluster.share import Shared
 from prefray.config import ConfigLike, load_config
 from prefray.config.online import OnlineConfig
 from prefray.data.account import account, refuse_losses
 from prefray.data.pairs import Logps, Pair
+from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer
 from prefray.data.prompts import Prompt, PromptPreparer, prompt_at
 from prefray.driver.finish import export_model
-from prefray.driver.job import (
+from prefray.driver.models import (
     length_limit,
     locate_policy,
     locate_reference,
     refuse_other_vocabulary,
-    with_own_loss,
 )
 from prefray.driver.online.panel import start_generators, write
 from prefray.driver.online.relay import Relay
-from prefray.driver.online.share import Shared
-from prefray.driver.references import load_reference
+from prefray.driver.references import become, score_shared
 from prefray.driver.staff import Staff, precision_for
-from prefray.driver.trainers import Trainers, follow
+from prefray.driver.trainers import Trainers
 from prefray.errors import PrefrayError
 from prefray.losses import LossFunction
 from prefray.model.locate import locate
-from prefray.model.memory import LARGEST_PACK, Plan
 from prefray.noise.model import NoiseModel
 from prefray.online.judges.brief import brief
 from prefray.online.judges.function import JudgeFunction
@@ -45,7 +44,7 @@ from prefray.online.pairing import choose
 from prefray.online.records import pair_record
 from prefray.online.verdict import Case
 from prefray.online.writer import Writer
-from prefray.roles import judge, reference
+from prefray.roles import judge
 from prefray.storage import folder_at
 
 Rows = Iterable[dict[str, Any]]
@@ -56,6 +55,12 @@ class Replies(NamedTuple):
     texts: list[str]
     ended: list[bool]
     """False for a reply that was cut at the length limit."""
+
+
+def usable(preparer: Preparer, rows: Rows) -> PairSet:
+    read = preparer.read([], "train", rows)
+    refuse_losses(account(read, preparer.tokeniser.tokenizer), preparer.config.max_skipped)
+    return read.pairs
 
 
 class Role(ABC):
@@ -89,9 +94,7 @@ class Role(ABC):
 class Scoring(Role):
     def tokenise(self, rows: Rows) -> list[Pair]:
         """The usable pairs in rows of any form that `prefray.train` reads."""
-        read = self.preparer.read([], "train", rows)
-        refuse_losses(account(read, self.tokenizer), self.config.data.max_skipped, False)
-        return list(read.pairs)
+        return list(usable(self.preparer, rows))
 
     @cached_property
     def preparer(self) -> Preparer:
@@ -105,7 +108,7 @@ class Trainer(Scoring):
 
     def __init__(self, config: ConfigLike, *, loss: LossFunction | None = None) -> None:
         self.loss = loss
-        super().__init__(with_own_loss(load_config(config), loss))
+        super().__init__(load_config(config).with_own_loss(loss))
 
     def start(self) -> None:
         source = (self.model, self.precision, self.max_length, self.config, self.loss)
@@ -157,14 +160,12 @@ class Reference(Scoring):
         trusted = self.config.model.trust_remote_code
         found = locate(str(model), trusted=trusted) if model else None
         found = found or locate_reference(self.config, self.model) or self.model
-        refuse_other_vocabulary(found, self.tokenizer)
-        gather(load_reference(self.team, found, self.precision, self.max_length))
-        budget = self.config.trainer.tokens_per_pack or LARGEST_PACK[self.team.sites[0].device]
-        follow(self.team, Plan(budget, recompute=False))
+        refuse_other_vocabulary(found, self.model)
+        become(self.team, found, self.config, self.max_length)
 
     def score(self, pairs: Sequence[Pair]) -> Logps:
         """A row for each pair: the chosen reply's log-probability, then the rejected one's."""
-        return np.array(Shared(self.team, reference.Reference.score_rows, pairs).result())
+        return score_shared(self.team, pairs)
 
 
 class Generating(Role):
@@ -193,9 +194,8 @@ class Generator(Generating):
     def generate(self, prompts: Iterable[str | dict[str, Any]]) -> list[Replies]:
         """`online.samples` replies to each usable prompt: a string, or a row as in a file."""
         rows = [{"prompt": prompt} if isinstance(prompt, str) else prompt for prompt in prompts]
-        read = self.preparer.read([], "train", rows)
-        refuse_losses(account(read, self.tokenizer), self.config.data.max_skipped, False)
-        asked = [prompt_at(read.pairs, index) for index in range(len(read.pairs))]
+        read = usable(self.preparer, rows)
+        asked = [prompt_at(read, index) for index in range(len(read))]
         self.calls += 1
         written = write(self.team, self.writer, asked, self.settings.samples, self.calls).result()
         return [

@@ -14,7 +14,7 @@ from prefray.data.pairs import Pair
 from prefray.model import attention, lora
 from prefray.model.load import DTYPES, Precision, mapped
 from prefray.model.locate import Located
-from prefray.model.memory import TokenBytes, estimate_token_bytes
+from prefray.model.memory import TokenBytes, estimate_token_bytes, state_bytes
 from prefray.model.probe import choose_scorer, specimen
 from prefray.model.score import LockstepScorer, PackedScorer, Scorer, decoder_layers
 from prefray.storage import Folder
@@ -32,6 +32,9 @@ class Policy:
     def adapted(self, model: PreTrainedModel) -> PreTrainedModel:
         lora.adapt(model, self.source, self.config.model.lora, self.config.seed)
         return model
+
+    def coming_bytes(self, model: PreTrainedModel) -> int:
+        return state_bytes(model, self.config.trainer, DTYPES[self.precision].itemsize).coming
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Backend(ABC):
     scorer: Scorer
     why_plain: str | None
     adamw: torch.optim.AdamW
-    state_bytes: float
+    coming_bytes: int
     """What the first update will allocate on the device, besides activations."""
 
     @abstractmethod
@@ -97,6 +100,7 @@ class Root(nn.Module):
         self.gathered_bytes = 2 * width * outer + (3 * width + 4) * max(layers, default=0)
         """Whole during a pack: the embeddings, the head and two layers, with gradients."""
         self.model = policy.adapted(model)
+        self.coming_bytes = policy.coming_bytes(self.model)
 
     def make_scorer(self, chunks_head: bool) -> Scorer:
         """Call once the weights are sharded."""

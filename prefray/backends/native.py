@@ -31,7 +31,6 @@ class Native(Backend):
         # Adam steps on this rank's shards, which spares it DTensor's dispatch.
         self.shards = {name: local(weight).detach() for name, weight in masters.items()}
         self.adamw = make_adamw(((w, w.ndim) for w in self.shards.values()), weight_decay)
-        self.state_bytes = 3 * sum(shard.nbytes for shard in self.shards.values())
 
     @torch.no_grad()
     def step(self, step: Step) -> float:
@@ -109,6 +108,7 @@ class Single(Native):
                 self.copies.append((working, master))
         self.scorer, self.why_plain = choose_scorer(self.model, policy.max_length)
         super().__init__(masters, policy.config.train.weight_decay, ranks=1)
+        self.coming_bytes = policy.coming_bytes(self.model)
 
     def token_bytes(self) -> TokenBytes:
         return measure(self.scorer)
@@ -145,7 +145,7 @@ class Fsdp(Native):
         self.weights = dict(self.model.named_parameters())
         masters: dict[str, Tensor] = {n: w for n, w in self.weights.items() if w.requires_grad}
         super().__init__(masters, policy.config.train.weight_decay, ranks)
-        self.state_bytes += self.root.gathered_bytes
+        self.coming_bytes = self.root.coming_bytes + self.root.gathered_bytes
 
     def token_bytes(self) -> TokenBytes:
         return self.root.token_bytes

@@ -87,10 +87,7 @@ class Zero(Backend):
                 deepspeed.utils.safe_set_full_fp32_param(weight, value.to(weight.device).float())
         # ZeRO-3 gathers the head for each call, and ranks would differ in their chunks.
         self.scorer = self.root.make_scorer(chunks_head=self.stage < 3)
-        size = 4 * sum(value.numel() for value in exact.values())
-        moments = 0 if policy.config.trainer.offload else 2 * size / self.ranks
-        self.state_bytes = moments + size / (self.ranks if self.stage > 1 else 1)
-        self.state_bytes += self.root.gathered_bytes * (self.stage == 3)
+        self.coming_bytes = self.root.coming_bytes + self.root.gathered_bytes * (self.stage == 3)
 
     def token_bytes(self) -> TokenBytes:
         needs, config = self.root.token_bytes, self.model.config.get_text_config()

@@ -1,20 +1,15 @@
-"""Host a plain object in a Ray actor, and call it with its types intact."""
+"""Call a plain object in a Ray actor, with its types intact."""
 
-import gc
 import math
-import pickle
-import re
 import time
-import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import ray
-from ray import cloudpickle
 
-from prefray.errors import Lost, MemoryKill, PrefrayError
+from prefray.cluster.host import BrokenLink, Host, Raised, call, create, encode, run
+from prefray.errors import Lost, MemoryKill
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,77 +18,9 @@ T = TypeVar("T")
 # By default glibc returns each large tensor to the kernel, and then faults it in page by page.
 MALLOC = {"mmap_threshold": 1 << 32, "trim_threshold": 1 << 40, "hugetlb": 1}
 ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in MALLOC.items())}
-BROKEN_LINK = re.compile(r"gloo|NCCL|c10d|Connection (closed|reset) by peer|Application timeout")
-BROKEN_GPU = re.compile(r"CUDA error: (uncorrectable|unspecified launch|unknown|.*unavailable)")
 START_SECONDS = 900
 CAUSE_SECONDS = 3
 """How long a broken link waits for news of what broke it."""
-
-
-class BrokenLink(Lost):
-    """A collective failed, which usually means that another of its members did."""
-
-
-@dataclass(frozen=True)
-class Raised:
-    error: Exception
-
-
-class Host:
-    """What runs in the actor's process. It knows nothing of the role that it holds."""
-
-    role: Any = None
-
-    def __init__(self) -> None:
-        gc.disable()  # Until the role exists. Collecting takes a fifth of the imports' time.
-        for chatter in ("is deprecated. Please use `torch.distributed", "Full backward hook"):
-            warnings.filterwarnings("ignore", f".*{chatter}")  # From inside FSDP2 and DeepSpeed.
-
-    def handle(self, message: bytes) -> Any:
-        try:
-            function, args, kwargs = pickle.loads(message)
-            return function(self, *args, **kwargs)
-        except Exception as error:
-            return Raised(portable(error))  # Raised here, Ray would print it for each actor.
-
-
-def run(_: Host, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def create(host: Host, role: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    host.role = None
-    try:
-        host.role = role(*args, **kwargs)
-    finally:
-        gc.enable()
-
-
-def call(host: Host, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if host.role is None:
-        raise PrefrayError("the role could not be created")
-    return method(host.role, *args, **kwargs)
-
-
-def encode(action: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:
-    """Pickled once for all of a team, and without Ray's cost for each small array."""
-    return cloudpickle.dumps((action, args, kwargs), protocol=4)
-
-
-def portable(error: Exception) -> Exception:
-    cause = error.__cause__ if isinstance(error, PrefrayError) else error
-    if isinstance(cause, RuntimeError) and BROKEN_LINK.search(str(cause)):
-        return BrokenLink(f"a link between actors broke: {' '.join(str(cause).split()):.600}")
-    if isinstance(cause, RuntimeError) and BROKEN_GPU.search(str(cause)):
-        return Lost(f"a GPU failed: {str(cause).splitlines()[0]}")
-    trace = "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(cloudpickle.dumps(error))
-    except Exception:
-        error = RuntimeError(repr(error))
-    if not isinstance(error, PrefrayError):
-        error.add_note(f"\nIt was raised in an actor:\n{trace}")
-    return error
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,16 @@ import signal
 import site
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from subprocess import Popen
 from unittest.mock import patch
 
+import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, services
 
+from prefray.cluster import sigterm
 from prefray.cluster.janitor import swept_folder
 from prefray.errors import explained
 
@@ -80,7 +83,11 @@ def embedded() -> Iterator[None]:
         private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
         threads = os.environ.get("OMP_NUM_THREADS", "")
         try:
-            with patch.dict(os.environ, private_home), explained("cannot start Ray", OSError):
+            with (
+                patch.dict(os.environ, private_home),
+                sigterm.blocked(),
+                explained("cannot start Ray", OSError),
+            ):
                 ray.init(
                     address="local",
                     num_cpus=int(threads) if threads.isdigit() and int(threads) else None,
@@ -92,4 +99,13 @@ def embedded() -> Iterator[None]:
                 )
             yield
         finally:
-            ray.shutdown(wait_for_processes=True)
+            with patch.object(services.ConsolePopen, "terminate", kill_with_children):
+                ray.shutdown(wait_for_processes=True)
+
+
+def kill_with_children(process: Popen[bytes]) -> None:
+    """Ray would ask each of its processes to end, with the signal that they do not get."""
+    root = psutil.Process(process.pid)
+    for member in (root, *root.children(recursive=True)):
+        with suppress(psutil.Error):
+            member.kill()

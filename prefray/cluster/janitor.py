@@ -6,6 +6,7 @@ When the driver is killed, Ray's own reaper leaves the agents running and the fi
 import os
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,6 +29,7 @@ def swept_folder() -> Iterator[Path]:
 
 
 def watch(folder: str, driver: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A scheduler sends it to every process.
     started: set[psutil.Process] = set()
     pause = 0.3
     while not select.select([sys.stdin], [], [], pause)[0]:

@@ -73,14 +73,7 @@ def offers(wants: Sequence[Want], nodes: Sequence[Node]) -> Iterator[list[Reques
     # So little that CPUs never decide where a role can go, also after a node is lost.
     smallest = min((node.cpus for node in nodes if node.cpus), default=1)
     even = min(MOST_CPUS, fraction(smallest, workers))
-    whole = [
-        Request(
-            want,
-            want.settings.cpus or even,
-            want.whole_gpus(nodes),
-        )
-        for want in wants
-    ]
+    whole = [Request(want, want.settings.cpus or even, want.whole_gpus(nodes)) for want in wants]
     sharers = [r for r in whole if r.gpus and r.want.gpus is None and r.want.role != "trainer"]
     counts = range(1, 1 + sum(request.want.settings.workers for request in sharers))
     shares = [(1.0, 1.0), *((1.0, fraction(1, count)) for count in counts[1:])]
@@ -110,11 +103,8 @@ def in_order(requests: Sequence[Request]) -> list[Request]:
 def first_unmet(requests: Sequence[Request], nodes: Sequence[Node]) -> Request | None:
     cpus, gpus = [node.cpus for node in nodes], [[1.0] * node.gpus for node in nodes]
     for request in in_order(requests):
-        left, share, count = (
-            request.want.settings.workers,
-            min(request.gpus, 1),
-            math.ceil(request.gpus),
-        )
+        left = request.want.settings.workers
+        share, count = min(request.gpus, 1), math.ceil(request.gpus)
         for index, node in enumerate(nodes):
             while left and node.cpus and request.want.suits(node):
                 free = [gpu for gpu, room in enumerate(gpus[index]) if room >= share - 1e-9]

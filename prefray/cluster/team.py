@@ -15,7 +15,8 @@ import torch
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from prefray.cluster.actor import Actor, P, Pending, R, T, call, encode, gather
+from prefray.cluster.actor import Actor, P, Pending, R, T, gather
+from prefray.cluster.host import call, encode
 from prefray.cluster.place import Request
 from prefray.errors import PrefrayError
 from prefray.model.load import Precision, fastest_precision, local_device
@@ -94,7 +95,7 @@ class Team(Generic[R]):
         for actor, site in zip(self.actors, sites, strict=True):
             own = self.request.want.settings.cpus or site.device == "cuda"
             threads = math.ceil(self.request.cpus) if own else site.cores // crowds[site.node]
-            actor.run(set_threads, max(1, threads))
+            actor.run(torch.set_num_threads, max(1, threads))
         return sites
 
     def shares_device_with(self, other: "Team[Any]") -> bool:
@@ -142,7 +143,3 @@ class Team(Generic[R]):
 
     def __exit__(self, *_: object) -> None:
         self.release()
-
-
-def set_threads(count: int) -> None:
-    torch.set_num_threads(count)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
-from prefray.cluster.actor import BROKEN_LINK
+from prefray.cluster.host import BROKEN_LINK
 from prefray.cluster.routes import Carrier
-from prefray.model.export import Weights
+from prefray.model.export import Weights, bucketed
 from prefray.model.load import local_device
 
 Layout = list[tuple[str, str, tuple[int, ...], int, int]]
@@ -31,10 +31,8 @@ class Link:
     """
 
     def __init__(self, store: Store, carrier: Carrier, member: int, members: int) -> None:
-        self.carrier, self.device = (
-            carrier,
-            torch.device("cpu") if carrier == "gloo" else local_device(),
-        )
+        self.carrier = carrier
+        self.device = torch.device("cpu") if carrier == "gloo" else local_device()
         self.control: Any = dist.ProcessGroupGloo(store, member, members, TIMEOUT)
         self.bulk: Any = self.control
         if carrier == "nccl":
@@ -101,22 +99,11 @@ def send(links: Sequence[Link], groups: Iterable[Weights], dtype: torch.dtype) -
                 working.remove(link)
                 link.close()
 
-    for weights in bucketed(groups, BUCKET_BYTES[local_device().type]):
+    # Groups stay whole, since an engine may have to join tensors of one layer.
+    for weights, _ in bucketed(groups, BUCKET_BYTES[local_device().type]):
         if working:
             on_each(Link.send, *packed(weights, dtype))
     on_each(Link.announce)
-
-
-def bucketed(groups: Iterable[Weights], limit: int) -> Iterator[Weights]:
-    """Groups stay whole, since an engine may have to join tensors of one layer."""
-    bucket: Weights = {}
-    for group in groups:
-        if bucket and sum(weight.nbytes for weight in (bucket | group).values()) > limit:
-            yield bucket
-            bucket = {}
-        bucket |= group
-    if bucket:
-        yield bucket
 
 
 def packed(weights: Weights, dtype: torch.dtype) -> tuple[Layout, Tensor]:

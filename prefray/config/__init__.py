@@ -4,10 +4,9 @@ from prefray.config.base import RoleConfig
 from prefray.config.data import Columns, DataConfig, Source
 from prefray.config.load import ConfigLike, load_config
 from prefray.config.loss import LossConfig
-from prefray.config.schema import ClusterConfig, Config, LoraConfig, TrainConfig
+from prefray.config.schema import Config, LoraConfig, TrainConfig, TrainerConfig
 
 __all__ = [
-    "ClusterConfig",
     "Columns",
     "Config",
     "ConfigLike",
@@ -17,5 +16,6 @@ __all__ = [
     "RoleConfig",
     "Source",
     "TrainConfig",
+    "TrainerConfig",
     "load_config",
 ]

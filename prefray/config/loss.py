@@ -1,6 +1,7 @@
 """The `loss` and `noise` sections."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
@@ -53,6 +54,12 @@ class LossConfig(Section):
         if loss.log_of_mean and self.sft_weight:
             raise ValueError(f"{self.type} is not a sum over pairs, so it takes no loss.sft_weight")
         return self
+
+    def flip_rate(self, finding: Mapping[str, Any]) -> float:
+        """`finding` is a noise estimate, which `auto` goes by once it is determined."""
+        if self.epsilon == "auto":
+            return finding["epsilon"] if finding.get("determined") else 0.0
+        return self.epsilon or 0.0
 
 
 class NoiseConfig(Section):

@@ -16,7 +16,7 @@ from prefray.config.base import Name, RoleConfig, Section
 from prefray.config.data import DataConfig
 from prefray.config.loss import LossConfig, NoiseConfig
 from prefray.config.online import GenerationConfig, OnlineConfig
-from prefray.losses import LOSSES
+from prefray.losses import LOSSES, LossFunction
 
 
 class LoraConfig(Section):
@@ -176,6 +176,12 @@ class Config(Section):
         if self.online and self.eval.win_rate:
             raise ValueError("eval.win_rate has no effect: an online run uses its online section")
         return self
+
+    def with_own_loss(self, function: LossFunction | None) -> Self:
+        """The `auto` recipe must not alter a user's loss."""
+        if function is None or not LOSSES[self.loss.type].adaptive:
+            return self
+        return self.model_copy(update={"loss": self.loss.model_copy(update={"type": "dpo"})})
 
     @property
     def uses_reference(self) -> bool:

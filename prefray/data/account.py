@@ -115,7 +115,7 @@ def reasons(report: dict[str, Any], kind: str) -> list[str]:
     return [f"{why}: {count} ({name_rows(rows[why], 8)})" for why, count in report[kind].items()]
 
 
-def refuse_losses(report: dict[str, Any], max_skipped: float, model_limits: bool) -> None:
+def refuse_losses(report: dict[str, Any], max_skipped: float, model_limits: bool = False) -> None:
     """Stop where nothing is usable, or where so much is lost that a setting must be wrong.
 
     `model_limits` says that the model's positions, and not the setting, bound the length.

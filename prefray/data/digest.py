@@ -14,3 +14,8 @@ def file_digest(file: BinaryIO) -> str:
 
 def text_digest(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(repr(parts).encode())
+
+
+def name_of(function: object) -> str:
+    """A user's code counts by its name, since it has no content to hash."""
+    return getattr(function, "__qualname__", type(function).__qualname__)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+Floats = NDArray[np.float64]
 Logps = NDArray[np.float32]
 """Summed log-probabilities, a row for each pair: the chosen reply's, then the rejected one's."""
 

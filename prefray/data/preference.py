@@ -114,7 +114,7 @@ def split_text(chosen: str, rejected: str, chat: bool) -> tuple[str, str, str]:
         raise BadRow(
             "there is no prompt to put in a chat; name its column with data.columns.prompt"
         )
-    end = len(os.path.commonprefix([chosen, rejected]))  # noqa: RUF071 (these are not paths)
+    end = len(common(chosen, rejected))
     while end and (chosen[end - 1].isspace() or any(in_word(t, end) for t in (chosen, rejected))):
         end -= 1
     if not end:
@@ -124,3 +124,7 @@ def split_text(chosen: str, rejected: str, chat: bool) -> tuple[str, str, str]:
 
 def in_word(text: str, place: int) -> bool:
     return bool(WORD_LETTERS.match(text, place - 1))
+
+
+def common(first: str, second: str) -> str:
+    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are not paths)

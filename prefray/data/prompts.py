@@ -20,7 +20,7 @@ from prefray.data.digest import text_digest
 from prefray.data.fields import BadRow
 from prefray.data.forms import Candidate, Form, Row, prompt_of
 from prefray.data.messages import Message
-from prefray.data.pairs import Ids, Reply, shared_length
+from prefray.data.pairs import Ids, Reply
 from prefray.data.pairset import PairSet
 from prefray.data.parallel import parallel_map
 from prefray.data.preference import Preference, Unusable
@@ -130,24 +130,13 @@ class PromptPreparer(Preparer):
 
     def fitted(self, found: Preference) -> Tokenised:
         """Drop the oldest exchanges until a reply has room, as offline training does."""
-        turns = found.prompt
+        tokeniser, turns = self.tokeniser, found.prompt
         if not any(turn["content"].strip() for turn in turns):
             raise Unusable("empty prompt")
-        system = turns[: next((i for i, m in enumerate(turns) if m["role"] != "system"), 0)]
-        starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"][1:]
-        for kept in (turns, *(system + turns[start:] for start in starts)):
-            ids = self.encoded(found, kept)
-            if len(ids) <= self.allowed:
-                break
-        if len(ids) >= self.tokeniser.max_length:
+        ids = tokeniser.prompt_ids(found, turns)
+        if len(ids) > self.allowed:
+            turns = tokeniser.latest_turns(found, self.allowed)
+            ids = tokeniser.prompt_ids(found, turns)
+        if len(ids) >= tokeniser.max_length:
             raise Unusable("prompt too long")
-        return Tokenised(ids, NO_REPLY, NO_REPLY, prompt_cut=kept is not turns)
-
-    def encoded(self, found: Preference, turns: list[Message]) -> Ids:
-        tokeniser = self.tokeniser
-        if found.chat and not tokeniser.tokenizer.chat_template:
-            tokeniser.render(found)  # Which says what is wrong.
-        ids = tokeniser.encode.texts([tokeniser.render.text(found, turns, opened=True)])[0]
-        if found.chat or shared_length(tokeniser.lead, ids) == len(tokeniser.lead):
-            return ids
-        return np.concatenate([tokeniser.lead, ids])
+        return Tokenised(ids, NO_REPLY, NO_REPLY, prompt_cut=turns is not found.prompt)

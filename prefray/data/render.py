@@ -1,7 +1,6 @@
 """From a preference to the text that the model reads, and which parts of it are scored."""
 
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from prefray.data.messages import Message, say
-from prefray.data.preference import Preference, Unusable
+from prefray.data.preference import Preference, Unusable, common
 from prefray.errors import PrefrayError
 
 BREAK = "\ud800"
@@ -55,10 +54,6 @@ class Renderer:
         return next((token for token in markers if token.strip()), None)
 
     def __call__(self, preference: Preference) -> Rendered:
-        if preference.chat and not self.tokenizer.chat_template:
-            raise PrefrayError(
-                "the data holds conversations, and the tokenizer has no chat template"
-            )
         prompt = self.text(preference, preference.prompt, opened=True)
         sides = (preference.chosen, preference.rejected)
         return Rendered(prompt, [self.reply(preference, prompt, s) for s in sides], preference.chat)
@@ -112,6 +107,10 @@ class Renderer:
         """`opened` adds what starts the assistant's next turn."""
         if not preference.chat:
             return "".join(turn["content"] for turn in turns)
+        if not self.tokenizer.chat_template:
+            raise PrefrayError(
+                "the data holds conversations, and the tokenizer has no chat template"
+            )
         quoted = [self.quote(turn) for turn in turns]
         return self.template(quoted, self.quote(preference.template_options), opened)
 
@@ -153,7 +152,3 @@ def is_said(turn: Message) -> bool:
 
 def any_of(tokens: set[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
-
-
-def common(first: str, second: str) -> str:
-    return os.path.commonprefix([first, second])  # noqa: RUF071 (these are not paths)

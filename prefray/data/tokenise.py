@@ -9,6 +9,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from prefray.data.encode import Encoder
+from prefray.data.messages import Message
 from prefray.data.pairs import Ids, Reply, shared_length
 from prefray.data.preference import Preference, Unusable
 from prefray.data.render import Rendered, Renderer
@@ -69,9 +70,7 @@ class Tokeniser:
                 scored[shared_length(next(ids), whole) : shared_length(next(ids), whole)] = False
             sides.append((whole, scored))
         end = min(shared_length(prompt, whole) for whole, _ in sides)
-        context = prompt[:end]
-        if not rendered.chat and shared_length(self.lead, context) < len(self.lead):
-            context = np.concatenate([self.lead, context])
+        context = prompt[:end] if rendered.chat else self.led(prompt[:end])
         chosen, rejected = (Reply(whole[end:], scored[end:]) for whole, scored in sides)
         if not (chosen.scored.any() and rejected.scored.any()):
             return Unusable("empty reply")
@@ -98,26 +97,39 @@ class Tokeniser:
         return replace(pair, chosen=chosen, rejected=rejected, reply_cut=longest > room)
 
     def with_fewer_turns(self, preference: Preference, allowed: int) -> Tokenised | None:
-        """Keep the system message, and as many of the latest exchanges as fit: at least one."""
+        turns = self.latest_turns(preference, allowed)
+        if turns is preference.prompt:
+            return None
+        pair = self.whole([replace(preference, prompt=turns)])[0]
+        return replace(pair, prompt_cut=True) if isinstance(pair, Tokenised) else None
+
+    def latest_turns(self, preference: Preference, allowed: int) -> list[Message]:
+        """Of a prompt that is too long: the system message, and the latest exchanges that fit.
+
+        The last exchange always stays.
+        """
         turns = preference.prompt
         system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
         starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"][1:]
         if not starts:
-            return None
+            return turns
 
         def fits(start: int) -> bool:
-            text = self.render.text(preference, system + turns[start:], opened=True)
-            return (
-                len(self.encode.texts([text])[0]) + len(self.lead) * (not preference.chat)
-                <= allowed
-            )
+            return len(self.prompt_ids(preference, system + turns[start:])) <= allowed
 
         try:
             start = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
         except Unusable:
-            return None
-        pair = self.whole([replace(preference, prompt=system + turns[start:])])[0]
-        return replace(pair, prompt_cut=True) if isinstance(pair, Tokenised) else None
+            return turns
+        return system + turns[start:]
+
+    def prompt_ids(self, preference: Preference, turns: list[Message]) -> Ids:
+        ids = self.encode.texts([self.render.text(preference, turns, opened=True)])[0]
+        return ids if preference.chat else self.led(ids)
+
+    def led(self, ids: Ids) -> Ids:
+        has_lead = shared_length(self.lead, ids) == len(self.lead)
+        return ids if has_lead else np.concatenate([self.lead, ids])
 
 
 def texts_of(rendered: Rendered) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`prefray eval`: a saved model's measures on held-out pairs, and its win rate."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,11 +16,11 @@ from prefray.data.pairs import Logps
 from prefray.data.pairset import PairSet
 from prefray.driver.evaluate import BATCH_PAIRS, pair_metrics
 from prefray.driver.job import Job, prepare_job
+from prefray.driver.models import refuse_other_vocabulary
 from prefray.driver.online.contest import Contest
 from prefray.driver.online.panel import Panel
-from prefray.driver.online.share import Shared
 from prefray.driver.output import RECORD, Output
-from prefray.driver.references import load_reference
+from prefray.driver.references import become, score_shared
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
 from prefray.model.locate import Located, locate
@@ -29,7 +28,6 @@ from prefray.model.objective import Guidance, Objective, Targets
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
 from prefray.roles.generator import Generator
-from prefray.roles.reference import Reference
 from prefray.storage import fetched, folder_at
 
 
@@ -54,8 +52,7 @@ def evaluate(
     with saved_model(settings, model) as saved:
         with status("Preparing the data"):
             job = held_out_job(settings, eval_data, judge)
-        if saved.tokenizer().get_vocab() != job.tokenizer.get_vocab():
-            raise PrefrayError(f"{saved.name} has another vocabulary than {job.policy.name}")
+        refuse_other_vocabulary(saved, job.policy)
         say("Starting Ray and loading the models")
         with connected():
             staff = Staff(job.config)
@@ -110,16 +107,16 @@ def on_pairs(job: Job, pairs: PairSet, saved: Located, staff: Staff) -> dict[str
     with staff.hire("reference" if job.reference else "trainer") as team:
 
         def scores(model: Located) -> Logps:
-            gather(load_reference(team, model, precision_for(job.config, team), job.longest_row))
+            become(team, model, job.config, job.longest_row)
             batches = in_order(pairs, BATCH_PAIRS * len(team.actors))
-            return np.concatenate(
-                [Shared(team, Reference.score_rows, pairs.take(b)).result() for b in batches]
-            )
+            return np.concatenate([score_shared(team, pairs.take(batch)) for batch in batches])
 
         logps = scores(saved)
         reference = scores(job.reference) if job.reference else np.zeros_like(logps)
-    targets = Targets.of(pairs, reference, Guidance(epsilon(job.config)))
-    return pair_metrics(Objective(job.config.loss), torch.from_numpy(logps), targets)
+    loss = job.config.loss
+    noise = Output(job.config.output).summary().get("noise", {}) if loss.epsilon == "auto" else {}
+    targets = Targets.of(pairs, reference, Guidance(loss.flip_rate(noise)))
+    return pair_metrics(Objective(loss), torch.from_numpy(logps), targets)
 
 
 def against_start(job: Job, saved: Located, staff: Staff) -> dict[str, Any]:
@@ -135,12 +132,3 @@ def against_start(job: Job, saved: Located, staff: Staff) -> dict[str, Any]:
     if outcome.metrics["win_rate"] is None:
         raise PrefrayError("the judge failed on every prompt, so there is no win rate")
     return outcome.metrics | {"samples": outcome.samples}
-
-
-def epsilon(config: Config) -> float:
-    """For `auto`, what the run found."""
-    if config.loss.epsilon != "auto":
-        return config.loss.epsilon or 0.0
-    summary = folder_at(config.output) / "summary.json"
-    noise = json.loads(summary.read_bytes())["noise"] if summary.exists() else {}
-    return noise["epsilon"] if noise.get("determined") else 0.0

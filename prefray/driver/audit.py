@@ -1,6 +1,7 @@
 """How good are the labels? Each fold is judged by a model trained on the others."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,18 @@ from numpy.typing import NDArray
 from prefray.cluster.connect import connected
 from prefray.config import Config, ConfigLike, load_config
 from prefray.data.order import Order
-from prefray.driver.identity import as_before, contents, with_commits
+from prefray.data.pairs import Floats
+from prefray.driver.claim import claimed
+from prefray.driver.identity import contents
 from prefray.driver.job import Job, prepare_job
-from prefray.driver.output import Output
-from prefray.driver.run import refuse_another_run
+from prefray.driver.output import SUMMARY, Output
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError
-from prefray.noise.estimate import Floats, root_mean_square
+from prefray.noise.estimate import root_mean_square
 from prefray.noise.folds import assign_folds, cross_fitted
 from prefray.noise.suspects import suspects
-from prefray.report.console import say, status
-from prefray.report.describe import data_lines, length_line
+from prefray.report.console import say
+from prefray.report.describe import length_line
 from prefray.report.noise import audit_lines, noise_lines
 from prefray.report.page import write_report
 from prefray.report.suspects import write_lines, write_sheet
@@ -42,24 +44,20 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
         PrefrayError: For bad input, with a message that names the cause.
     """
     settings = without_evaluation(load_config(config))
-    output = Output(settings.output)
-    output.refuse_if_unsafe()
-    with output.opened():
-        if output.has_run():
-            settings = as_before(settings, output.recorded()[0])
-        with status("Preparing the data"):
-            job = prepare_job(settings, train_data)
-            # An audit cannot be made longer, as a run can.
-            found = contents(job, {}) | {"the command": f"audit, of {job.steps} updates"}
-        say(*data_lines(job.report))
+    with claimed(settings, partial(prepare_job, train_data=train_data), audit_contents) as claim:
+        job, output = claim.job, claim.output
         folds = assign_folds(job.train, settings.noise.folds, settings.seed)
-        refuse_another_run(output, job, found)
-        output.record(with_commits(job), found)
+        claim.record()
         summary = conclude(job, output, cross_fit(job, output, folds))
     say(*noise_lines(summary["noise"], length_line(job.report)), *audit_lines(summary["audit"]))
     say(f"See suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}")
     say(f"The report is {write_report(output.name)}")
     return summary
+
+
+def audit_contents(job: Job) -> dict[str, Any]:
+    """An audit cannot be made longer, as a run can."""
+    return contents(job, {}) | {"the command": f"audit, of {job.steps} updates"}
 
 
 def without_evaluation(config: Config) -> Config:
@@ -121,5 +119,5 @@ def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:
             "suspects": likely,
         },
     }
-    output.write("summary.json", summary)
+    output.write(SUMMARY, summary)
     return summary

@@ -7,13 +7,13 @@ import torch
 from prefray.cluster.connect import connected, has_cluster
 from prefray.cluster.nodes import this_machine
 from prefray.cluster.place import place
-from prefray.config import Config, ConfigLike, load_config
+from prefray.config import ConfigLike, load_config
 from prefray.driver.job import Job, prepare_job
 from prefray.driver.staff import Staff, wants
 from prefray.model import lora
 from prefray.model.load import DTYPES, Precision, fastest_precision, local_device, skeleton
 from prefray.model.locate import Located
-from prefray.model.memory import LARGEST_PACK, estimate_token_bytes
+from prefray.model.memory import LARGEST_PACK, estimate_token_bytes, state_bytes
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say
 
@@ -70,11 +70,12 @@ def memory(job: Job, precision: Precision, device: str) -> dict[str, dict[str, i
         needs = estimate_token_bytes(model, width)
         if trains:
             lora.adapt(model, source, job.config.model.lora)
-        total = sum(weight.numel() for weight in model.parameters())
-        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+            weights = sum(state_bytes(model, job.config.trainer, width))
+        else:
+            weights = width * model.num_parameters()
         keeps = trains and not job.config.trainer.recompute
         return {
-            "weights": state_bytes(job.config, total, trained, width) if trains else width * total,
+            "weights": weights,
             "activations": int(tokens * (needs.kept if keeps else needs.recomputed)),
         }
 
@@ -84,14 +85,3 @@ def memory(job: Job, precision: Precision, device: str) -> dict[str, dict[str, i
     if job.generation:
         roles["generator"] = role(job.policy, trains=False)
     return roles
-
-
-def state_bytes(config: Config, total: int, trained: int, width: int) -> int:
-    """A rank's weights, fp32 gradient, master weights and Adam's two moments."""
-    trainer, ranks = config.trainer, config.trainer.workers
-    if trainer.zero_stage:
-        working = width * total / (ranks if trainer.zero_stage == 3 else 1)
-        gradient = 4 * trained / (ranks if trainer.zero_stage > 1 else 1)
-        return int(working + gradient + (0 if trainer.offload else 12 * trained / ranks))
-    working = width * trained if ranks == 1 and width < 4 else 0
-    return (width * (total - trained) + 16 * trained + working) // ranks

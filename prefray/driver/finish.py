@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from prefray.driver.output import SUMMARY
 from prefray.driver.session import Session
 from prefray.driver.source import Source
 from prefray.driver.suspects import write_suspects
@@ -36,7 +37,7 @@ def finish(session: Session, source: Source) -> dict[str, Any]:
     }
     session.output.write("model/README.md", model_card(job.config, job.policy, summary))
     session.output.sync()
-    session.output.write("summary.json", summary)
+    session.output.write(SUMMARY, summary)
     return summary
 
 

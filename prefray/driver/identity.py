@@ -8,6 +8,7 @@ import numpy as np
 import xxhash
 
 from prefray.config import Config, load_config
+from prefray.data.digest import name_of
 from prefray.data.pairset import PairSet
 from prefray.driver.job import Job
 
@@ -54,10 +55,6 @@ def as_before(config: Config, before: Config) -> Config:
         if old.revision and new.name == old.name and not new.revision:
             kept.append(f"{key}.revision={old.revision}")
     return load_config(config, kept)
-
-
-def name_of(function: Any) -> str:
-    return getattr(function, "__qualname__", type(function).__qualname__)
 
 
 def digest(pairs: PairSet) -> str:

@@ -1,6 +1,6 @@
 """Everything that can be read and checked before Ray starts or any weights load."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,15 +9,22 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from prefray.config import Config, load_config
+from prefray.config import Config
 from prefray.data.account import account, refuse_losses
 from prefray.data.order import Order
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer, split_by_prompt
 from prefray.data.prompts import PromptPreparer
+from prefray.driver.models import (
+    length_limit,
+    locate_policy,
+    locate_reference,
+    positions,
+    refuse_other_vocabulary,
+)
 from prefray.driver.online.plan import Generation, counting_prompts, prepare_generation
 from prefray.errors import PrefrayError
-from prefray.model.locate import Located, locate
+from prefray.model.locate import Located
 from prefray.online.judges.function import JudgeFunction
 
 
@@ -66,10 +73,8 @@ class Job:
             int(pairs.tokens().max()) for pairs in filter(None, [self.train, self.offline_share])
         ]
         if self.generation and (online := self.config.online):
-            replies, row = (
-                online.samples if online.pairs == "all" else 2,
-                self.generation.longest_row,
-            )
+            replies = online.samples if online.pairs == "all" else 2
+            row = self.generation.longest_row
             sizes.append(row + (replies - 1) * min(row, online.max_new_tokens))
         return max(sizes)
 
@@ -110,8 +115,7 @@ def prepare_job(
     models = {policy, reference or policy}
     size = min(model.config().get_text_config().vocab_size for model in models)
     tokenizer = policy.tokenizer()
-    if reference and reference != policy:
-        refuse_other_vocabulary(reference, tokenizer)
+    refuse_other_vocabulary(reference or policy, policy)
     max_length = length_limit(config, models)
 
     preparer = Preparer(data, tokenizer, max_length, cache_folder(config))
@@ -151,46 +155,6 @@ def prepare_job(
         report["offline"] = generation.offline and generation.offline.report
     report["unit"] = "prompts" if online else "pairs"
     return Job(config, policy, reference, tokenizer, train, held_out, order, report, generation)
-
-
-def locate_policy(config: Config) -> Located:
-    model, lora = config.model, config.model.lora
-    policy = locate(model.name, model.revision, model.trust_remote_code)
-    if policy.adapter and lora and (lora.rank or lora.alpha or lora.targets):
-        raise PrefrayError(
-            f"{model.name} is an adapter, which keeps its own rank, alpha and targets;"
-            " remove them from model.lora"
-        )
-    return policy
-
-
-def locate_reference(config: Config, policy: Located) -> Located | None:
-    if config.reference.name:
-        return locate(
-            config.reference.name, config.reference.revision, config.model.trust_remote_code
-        )
-    return policy if config.uses_reference else None
-
-
-def refuse_other_vocabulary(model: Located, tokenizer: PreTrainedTokenizerBase) -> None:
-    if model.tokenizer().get_vocab() != tokenizer.get_vocab():
-        raise PrefrayError(f"{model.name} has another vocabulary than the policy")
-
-
-def with_own_loss(config: Config, loss: object) -> Config:
-    """The `auto` recipe must not alter a user's loss."""
-    return load_config(config, ["loss.type=dpo"] if loss and config.loss.type == "auto" else [])
-
-
-def length_limit(config: Config, models: Iterable[Located]) -> int:
-    return min([config.data.max_length, *positions(models)])
-
-
-def positions(models: Iterable[Located]) -> list[int]:
-    """The limits of those models that have one."""
-    shapes = (model.config().get_text_config() for model in models)
-    limits = (getattr(shape, "max_position_embeddings", None) or 0 for shape in shapes)
-    return [limit for limit in limits if limit > 0]
 
 
 def cache_folder(config: Config) -> Path | None:

@@ -11,18 +11,18 @@ from prefray.driver.source import Source
 
 def run_loop(session: Session, source: Source) -> None:
     state, batches = session.state, source.batches()
-    while True:
-        if state.line:
-            conclude(session, source, state.line)
+    if state.line:  # An actor was lost between an update and its conclusion.
+        conclude(session, source, state.line)
+    while state.step < session.job.steps and not state.stopped:
         session.signals.check()
-        if state.stopped or state.step >= session.job.steps:
-            break
-        update(session, source, next(batches))
+        line = update(session, source, next(batches))
+        conclude(session, source, line)
+    session.signals.check()
     if state.evaluation is None:
         state.evaluation = evaluate(session, source)
 
 
-def update(session: Session, source: Source, batch: Batch) -> None:
+def update(session: Session, source: Source, batch: Batch) -> dict[str, Any]:
     """The state changes only once the trainer has answered, and then all at once."""
     job, state, done = session.job, session.state, None
     measures: dict[str, Any] = {"loss": None}
@@ -37,10 +37,11 @@ def update(session: Session, source: Source, batch: Batch) -> None:
     state.pairs, state.seconds = state.pairs + len(batch.pairs), session.clock()
     state.line = {"step": state.step, "time": state.seconds, "pairs": len(batch.pairs), **measures}
     state.evaluation = None
+    return state.line
 
 
 def conclude(session: Session, source: Source, line: dict[str, Any]) -> None:
-    """Evaluate, log and save. If an actor is lost on the way, the next session does this again."""
+    """Evaluate, log and save."""
     job, state = session.job, session.state
     if state.step % (job.config.eval.every or job.steps_per_epoch) == 0 or state.step == job.steps:
         state.evaluation = evaluate(session, source)

@@ -19,7 +19,8 @@ from prefray.storage import Folder, fetched, flush, folder_at, remove, write_who
 
 FORMAT = 1
 """Of run.json, and of each checkpoint's state.json."""
-RECORD, JOURNALS = "run.json", ("metrics.jsonl", "pairs.jsonl", "samples.jsonl")
+RECORD, SUMMARY = "run.json", "summary.json"
+JOURNALS = ("metrics.jsonl", "pairs.jsonl", "samples.jsonl")
 TRACKERS = ("tensorboard", "wandb")
 
 
@@ -86,6 +87,10 @@ class Output:
         self.write(RECORD, record)
         self.write("config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         return identity
+
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has finished."""
+        return self.read(SUMMARY) if (self.folder / SUMMARY).exists() else {}
 
     def read(self, name: str) -> Any:
         return json.loads((self.folder / name).read_bytes())

@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefray.cluster.actor import Pending, gather
+from prefray.cluster.share import Shared
 from prefray.cluster.team import Team
+from prefray.config import Config
 from prefray.data.pairs import Logps, Pair
 from prefray.data.pairset import Indices, PairSet
 from prefray.driver.cache import ScoreCache
+from prefray.driver.staff import precision_for
 from prefray.driver.trainers import follow
 from prefray.model.load import Precision
 from prefray.model.locate import Located
-from prefray.model.memory import Plan
+from prefray.model.memory import LARGEST_PACK, Plan
 from prefray.roles.reference import Reference
 
 BATCHES_AHEAD = 2
@@ -68,6 +71,18 @@ def load_reference(
 ) -> list[Pending[None]]:
     team.refuse_unseen(model.folders, "the model")
     return team.create(Reference, model, precision, max_length, int(team.request.gpus))
+
+
+def become(team: Team[Reference], model: Located, config: Config, max_length: int) -> None:
+    """Load a model to score with, where there is no trainer whose plan to follow."""
+    gather(load_reference(team, model, precision_for(config, team), max_length))
+    budget = config.trainer.tokens_per_pack or LARGEST_PACK[team.sites[0].device]
+    follow(team, Plan(budget, recompute=False))
+
+
+def score_shared(team: Team[Reference], pairs: Sequence[Pair]) -> Logps:
+    """Each actor scores a share of the pairs."""
+    return np.array(Shared(team, Reference.score, pairs).result())
 
 
 class References:

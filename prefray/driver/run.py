@@ -2,24 +2,25 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from prefray.cluster.connect import has_cluster
 from prefray.config import ConfigLike, load_config
 from prefray.driver.checkpoints import Checkpoints
+from prefray.driver.claim import claimed
 from prefray.driver.finish import finish
-from prefray.driver.identity import as_before, contents, differences, with_commits
-from prefray.driver.job import Job, prepare_job, with_own_loss
-from prefray.driver.online.plan import JUDGE
-from prefray.driver.output import Output
+from prefray.driver.identity import contents
+from prefray.driver.job import Job, prepare_job
+from prefray.driver.output import SUMMARY, Output
 from prefray.driver.session import Callback
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError, needs_extra
 from prefray.losses import LossFunction
 from prefray.online.judges.function import JudgeFunction
-from prefray.report.console import say, status
-from prefray.report.describe import data_lines, result_lines
+from prefray.report.console import say
+from prefray.report.describe import result_lines
 from prefray.report.page import write_report
 from prefray.report.trackers import tracking
 from prefray.storage import Folder
@@ -54,26 +55,19 @@ def train(
         PrefrayError: For bad input, with a message that names the cause.
     """
     started = time.monotonic()
-    settings = with_own_loss(load_config(config), loss)
+    settings = load_config(config).with_own_loss(loss)
     # On a cluster it is the nodes that need it, and they say so themselves.
     if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
         raise needs_extra("deepspeed", "trainer.backend: deepspeed")
-    output = Output(settings.output)
-    output.refuse_if_unsafe()
-    with output.opened():
-        if output.has_run():
-            settings = as_before(settings, output.recorded()[0])
-        with status("Preparing the data"):
-            job = prepare_job(settings, train_data, eval_data, judge)
-            found = contents(job, {"custom loss": loss})
-        say(*data_lines(job.report))
-        refuse_another_run(output, job, found)
+    prepare = partial(prepare_job, train_data=train_data, eval_data=eval_data, judge=judge)
+    with claimed(settings, prepare, partial(contents, functions={"custom loss": loss})) as claim:
+        job, output = claim.job, claim.output
         if summary := finished(output, job):
             say(f"The run in {output.name} is already finished")
         else:
             supervisor = Supervisor(job, output, loss, callbacks, started)
-            (output.folder / "summary.json").unlink(missing_ok=True)  # The run was made longer.
-            identity = output.record(with_commits(job), found)
+            (output.folder / SUMMARY).unlink(missing_ok=True)  # The run was made longer.
+            identity = claim.record()
             say("Starting Ray and loading the models")
             place = (identity, output.folder, output.local, supervisor.state.step)
             with tracking(job.config, *place) as trackers:
@@ -84,28 +78,8 @@ def train(
     return Result(summary, output.model)
 
 
-def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
-    if not output.has_run():
-        return
-    config, before = output.recorded()
-    if before.get(JUDGE) != found.get(JUDGE) and not (output.folder / "summary.json").exists():
-        say("The judge has changed, and the run goes on with the new one")  # As after a repair.
-        before[JUDGE] = found.get(JUDGE)
-    changes = differences(config, job.config) + [
-        f"{name} changed, from {before.get(name)} to {now}"
-        for name, now in found.items()
-        if before.get(name) != now
-    ]
-    if changes:
-        raise PrefrayError(
-            f"the output {output.name} holds a different run: {'; '.join(changes)}."
-            " Undo that to resume it, or choose another output"
-        )
-
-
 def finished(output: Output, job: Job) -> dict[str, Any] | None:
-    path = output.folder / "summary.json"
-    summary = output.read(path.name) if path.exists() else {}
+    summary = output.summary()
     checkpoints = Checkpoints(output, job.config.checkpoint.keep).steps()
     if max([summary.get("steps", 0), *checkpoints]) > job.steps:
         raise PrefrayError(f"the run in {output.name} is already past update {job.steps}")

@@ -1,8 +1,8 @@
 """See a run through: resume it, rebuild what it loses, and save it if it has to stop."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import TypeVar
 
 from prefray.cluster.connect import connected
@@ -11,7 +11,8 @@ from prefray.driver.crew import Crew
 from prefray.driver.finish import export
 from prefray.driver.job import Job
 from prefray.driver.loop import run_loop
-from prefray.driver.online.source import open_source
+from prefray.driver.online.contested import Contested
+from prefray.driver.online.source import OnlineSource
 from prefray.driver.output import Output
 from prefray.driver.session import Callback, Session
 from prefray.driver.signals import Signals
@@ -116,3 +117,14 @@ class Supervisor:
                 say(f"Update {self.state.step} is saved; the same command goes on from there")
             except PrefrayError as error:
                 say(f"The run could not be saved: {error}")
+
+
+@contextmanager
+def open_source(session: Session) -> Iterator[Source]:
+    if not session.job.generation:
+        yield Source(session)
+        return
+    kind = OnlineSource if session.job.config.online else Contested
+    with closing(kind(session)) as source:
+        source.start()
+        yield source

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from prefray.data.pairs import Floats
 from prefray.driver.evaluate import margins
 from prefray.driver.references import Scored
 from prefray.driver.session import Session
-from prefray.noise.estimate import Floats, root_mean_square
+from prefray.noise.estimate import root_mean_square
 from prefray.noise.suspects import suspects
 from prefray.report.suspects import write_lines
 from prefray.storage import staged

@@ -28,7 +28,8 @@ def write_model(
 ) -> None:
     places: dict[str, str] = {}
     total = 0
-    for number, (weights, last) in enumerate(files(groups, min(file_bytes, FILE_BYTES)), start=1):
+    on_cpu = ({name: weight.cpu() for name, weight in group.items()} for group in groups)
+    for number, (weights, last) in enumerate(bucketed(on_cpu, min(file_bytes, FILE_BYTES)), 1):
         name = "model.safetensors" if last and number == 1 else f"model-{number:05}.safetensors"
         stored = as_stored(model, weights)
         with staged(folder) as local:
@@ -56,12 +57,12 @@ def save_weights(weights: Weights, path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors lets only the owner read it.
 
 
-def files(groups: Iterable[Weights], limit: int) -> Iterator[tuple[Weights, bool]]:
-    """Each file's weights, and whether it is the last."""
-    gathered: Weights = {}
+def bucketed(groups: Iterable[Weights], limit: int) -> Iterator[tuple[Weights, bool]]:
+    """Whole groups, joined up to `limit` bytes, and whether they are the last."""
+    bucket: Weights = {}
     for group in groups:
-        if gathered and sum(w.nbytes for w in (*gathered.values(), *group.values())) > limit:
-            yield gathered, False
-            gathered = {}
-        gathered |= {name: weight.cpu() for name, weight in group.items()}
-    yield gathered, True
+        if bucket and sum(weight.nbytes for weight in (bucket | group).values()) > limit:
+            yield bucket, False
+            bucket = {}
+        bucket |= group
+    yield bucket, True

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prefray.config import TrainerConfig
 from prefray.errors import Lost
 from prefray.model.probe import probe_pairs
 from prefray.model.score import Scorer, decoder_layers
@@ -42,6 +43,28 @@ class TokenBytes(NamedTuple):
 
     kept: float
     recomputed: float
+
+
+class StateBytes(NamedTuple):
+    """What a rank holds besides activations."""
+
+    weights: int
+    """The working and the master weights."""
+    coming: int
+    """The fp32 gradient and Adam's two moments, which the first update allocates."""
+
+
+def state_bytes(model: PreTrainedModel, trainer: TrainerConfig, width: int) -> StateBytes:
+    """For a model that is not yet sharded, and that computes in `width` bytes."""
+    total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
+    ranks = trainer.workers
+    if stage := trainer.zero_stage:
+        shard = 0 if trainer.offload else 4 * trained // ranks
+        working = width * total // (ranks if stage == 3 else 1)
+        return StateBytes(working + shard, 4 * trained // (ranks if stage > 1 else 1) + 2 * shard)
+    working = width * trained if ranks == 1 and width < 4 else 0
+    weights = width * (total - trained) + 4 * trained + working
+    return StateBytes(weights // ranks, 12 * trained // ranks)
 
 
 def choose_plan(

@@ -113,7 +113,7 @@ class Objective:
     def shares(self, margins: Tensor, targets: Targets) -> Tensor:
         """How much of each pair counts as it stands, and how much reversed."""
         shares = torch.stack([targets.labels, 1 - targets.labels], dim=1)
-        if not (doubt := targets.doubt) or self.function is not self.loss.function:
+        if not (doubt := targets.doubt):
             return shares
         support = doubt.slope * margins * (targets.labels - 0.5).sign()
         lost = (targets.thresholds - support).sigmoid()[:, None]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.noise.estimate import BINS, Bins, Floats, interval, log_likelihoods, normalised
+from prefray.data.pairs import Floats
+from prefray.noise.estimate import BINS, Bins, interval, log_likelihoods, normalised
 
 RATES = np.arange(100) / 100
 """An annotator may be wrong more often than not."""

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from prefray.data.pairs import Floats
+
 Bins = NDArray[np.uint8]
 
 RATES = np.arange(49) / 100

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from prefray.data.pairs import Floats
 from prefray.noise.annotators import Annotators, fit_annotators
-from prefray.noise.estimate import Bins, Floats, fit
+from prefray.noise.estimate import Bins, fit
 from prefray.noise.length import length_finding
 
 LEAST_RATE = 0.005

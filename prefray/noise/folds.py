@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from prefray.data.pairs import Floats
 from prefray.data.pairset import Indices, PairSet
 from prefray.errors import PrefrayError
-from prefray.noise.estimate import Floats, binned
+from prefray.noise.estimate import binned
 from prefray.noise.findings import Findings, Sample
 from prefray.noise.labels import Labels, annotator_names
 

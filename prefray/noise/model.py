@@ -55,9 +55,7 @@ class NoiseModel:
         return min(self.size, (train.max_steps or self.size) * train.batch_size) // 3
 
     def for_evaluation(self) -> Guidance:
-        asked, estimate = self.config.loss.epsilon, self.findings.estimate
-        estimated = estimate.epsilon if estimate.determined else 0.0
-        return Guidance(estimated if asked == "auto" else asked or 0.0)
+        return Guidance(self.config.loss.flip_rate(self.findings.estimate.brief()))
 
     def guide(self, indices: Indices, pairs: Sequence[Pair]) -> Guidance:
         """This may be asked again for the same batch, so it changes nothing."""
@@ -79,11 +77,8 @@ class NoiseModel:
         self, indices: Indices, pairs: Sequence[Pair], margins: NDArray[np.float32]
     ) -> dict[str, Any]:
         """Take in the margins from before an update, and return values for its line."""
-        labels, loss, first_epoch = (
-            self.labels_of(indices, pairs),
-            self.config.loss,
-            self.first_epoch,
-        )
+        labels = self.labels_of(indices, pairs)
+        loss, first_epoch = self.config.loss, self.first_epoch
         used = self.guidance(labels)
         line: dict[str, Any] = {} if loss.epsilon is None else {"epsilon": used.epsilon}
         aside = used.sets_aside(margins)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefray.data.pairs import Floats
 from prefray.model.objective import Doubt
-from prefray.noise.estimate import Floats, logit, root_mean_square, threshold
+from prefray.noise.estimate import logit, root_mean_square, threshold
 from prefray.noise.findings import Findings
 from prefray.noise.labels import Labels
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from prefray.data.pairs import Floats
 from prefray.data.pairset import PairSet
 from prefray.data.text import PARTS, readable, row_of
 from prefray.data.votes import votes
-from prefray.noise.estimate import Floats, logit, root_mean_square, sigmoid, threshold
+from prefray.noise.estimate import logit, root_mean_square, sigmoid, threshold
 from prefray.noise.findings import Findings
 from prefray.noise.labels import Labels
 

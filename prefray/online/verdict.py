@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from prefray.data.pairs import Floats
 from prefray.data.prompts import Prompt
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefray.online.verdict import Floats, Verdict
+from prefray.data.pairs import Floats
+from prefray.online.verdict import Verdict
 
 Z = 1.959964  # For 95%.
 

@@ -8,8 +8,9 @@ from transformers import GenerationConfig as ModelDefaults
 from transformers import PreTrainedTokenizerBase
 
 from prefray.config.online import GenerationConfig
+from prefray.data.preference import common
 from prefray.data.prompts import Prompt
-from prefray.data.render import Renderer, common
+from prefray.data.render import Renderer
 from prefray.model.locate import Located
 from prefray.online.engines.base import Request, Sample, Sampling
 

@@ -2,7 +2,6 @@
 
 import torch
 
-from prefray.data.pairs import Logps, Pair
 from prefray.model import lora
 from prefray.model.load import DTYPES, Precision, load, local_device
 from prefray.model.locate import Located
@@ -24,6 +23,3 @@ class Reference(ScoringRole):
         devices = [torch.device("cuda", index) for index in range(gpus)]
         span(model.requires_grad_(False), devices if gpus > 1 else [local_device()])
         super().__init__(*choose_scorer(model, max_length))
-
-    def score_rows(self, pairs: list[Pair]) -> list[Logps]:
-        return list(self.score(pairs))

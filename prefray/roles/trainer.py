@@ -67,7 +67,7 @@ class Trainer(ScoringRole):
     def plan(self, longest_pair: int, sharers: int = 1) -> Plan:
         """Fit the packs to the memory that is free now, which `sharers` ranks draw on."""
         needs, device = self.backend.token_bytes(), self.scorer.device
-        free, state = free_bytes(device) / sharers, self.backend.state_bytes
+        free, state = free_bytes(device) / sharers, self.backend.coming_bytes
         if state >= free and device.type == "cuda":  # A CPU may have swap to fall back on.
             raise PrefrayError(
                 f"the model is too large for this GPU: its gradient and optimizer state need"

@@ -1,6 +1,7 @@
 """The embedded Ray, watched from outside while the command line runs."""
 
 import ipaddress
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -12,6 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from prefray.cluster.actor import Actor
+from prefray.cluster.connect import embedded
 from tests.helpers import read_metrics, text_rows, write_jsonl
 
 
@@ -90,6 +93,34 @@ def test_it_is_private_and_gone_after_ctrl_c(running, tmp_path):
     assert (tmp_path / f"out/checkpoints/step-{last}/state.json").exists()
     assert not private_home.exists()
     assert not (Path.home() / ".ray").exists()
+
+
+def test_sigterm_to_every_process_still_saves_the_run(running, tmp_path):
+    driver, processes = running
+    private_home = Path(named(processes, "gcs_server")[0].environ()["HOME"])
+    for process in (*processes, driver):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    assert driver.wait(120) == 143
+    last = read_metrics(tmp_path / "out")[-1]["step"]
+    assert (tmp_path / f"out/checkpoints/step-{last}/state.json").exists()
+    assert survivors(processes) == []
+    assert not private_home.exists()
+
+
+def test_an_actor_can_still_terminate_what_it_starts():
+    def exit_codes():
+        program = subprocess.Popen(["sleep", "60"])
+        fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        fork.start()
+        time.sleep(1)  # For the fork to drop the actor's handler.
+        program.terminate()
+        fork.terminate()
+        fork.join(30)
+        return program.wait(30), fork.exitcode
+
+    with embedded():
+        assert Actor("judge", 100, {}).run(exit_codes).result() == (-signal.SIGTERM,) * 2
 
 
 def test_it_is_gone_after_the_driver_is_killed(running):

@@ -12,12 +12,12 @@ from tests.helpers import make_pair
 from tests.noise.helpers import COUNT, feed, noise_model, observed, pairset, simulated
 
 
-def pulls(guidance, margins, function=None, label=1.0):
+def pulls(guidance, margins, label=1.0):
     """Each pair's -dLoss/dMargin, with beta at 1."""
     logps = torch.tensor([[margin, 0.0] for margin in margins], requires_grad=True)
     pairs = [make_pair([4], [5], [6], label=label)] * len(margins)
     targets = Targets.of(pairs, np.zeros(logps.shape, np.float32), guidance)
-    Objective(LossConfig(beta=1), function).terms(logps, targets).sum().backward()
+    Objective(LossConfig(beta=1)).terms(logps, targets).sum().backward()
     return -logps.grad[:, 0].numpy()
 
 
@@ -39,8 +39,10 @@ def test_offsets_and_trust_act_inside_the_loss():
 
 
 def test_a_custom_loss_is_never_doubted():
-    guidance = Guidance(doubt=Doubt(2, np.zeros(2), 1, 0.8))
-    assert pulls(guidance, [-3, 3], lambda c: -c.margin) == pytest.approx([1, 1])
+    noise = observed(simulated(0.3)[0])
+    assert noise.guide(np.arange(32), []).doubt
+    noise.config = noise.config.with_own_loss(lambda c: -c.margin)
+    assert noise.guide(np.arange(32), []) == Guidance()
 
 
 @pytest.mark.parametrize("name", [name for name in LOSSES if name != "auto"])

@@ -7,7 +7,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from prefray import PrefrayError
-from prefray.driver.job import locate_policy
+from prefray.driver.models import locate_policy
 from prefray.roles.reference import Reference
 from prefray.roles.trainer import Trainer
 from tests.helpers import own_logps, random_pairs, save_model

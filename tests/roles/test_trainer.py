@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from prefray import PrefrayError
-from prefray.driver.job import locate_policy
+from prefray.driver.models import locate_policy
 from prefray.errors import UpdateRefused
 from prefray.model.locate import locate
 from prefray.model.memory import Plan

@@ -90,5 +90,5 @@ def gpu_room(trainer: Trainer) -> float:
     device = trainer.scorer.device
     if device.type != "cuda":
         return 1.0
-    coming = 0 if trainer.updates else trainer.backend.state_bytes
+    coming = 0 if trainer.updates else trainer.backend.coming_bytes
     return (free_bytes(device) - coming) / torch.cuda.get_device_properties(device).total_memory

@@ -3,7 +3,9 @@
 from collections import Counter
 from typing import Any
 
-from prefray.cluster.team import Team, set_threads
+import torch
+
+from prefray.cluster.team import Team
 
 
 def halve_cores(teams: dict[str, Team[Any]]) -> None:
@@ -19,4 +21,4 @@ def halve_cores(teams: dict[str, Team[Any]]) -> None:
         workers = Counter(site.node for site in team.sites)
         for actor, site in zip(team.actors, team.sites, strict=True):
             half = (site.cores + (team is trainer)) // 2
-            actor.run(set_threads, max(1, half // workers[site.node]))
+            actor.run(torch.set_num_threads, max(1, half // workers[site.node]))

@@ -5,11 +5,11 @@ from functools import partial
 from operator import attrgetter
 
 from prefray.cluster.actor import gather
+from prefray.cluster.share import Shared
 from prefray.cluster.team import Team
 from prefray.config.online import GenerationConfig
 from prefray.data.prompts import Prompt
 from prefray.driver.online.plan import Generation
-from prefray.driver.online.share import Shared
 from prefray.model.load import Precision
 from prefray.model.locate import Located
 from prefray.online.engines.base import Sample

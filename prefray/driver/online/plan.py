@@ -35,7 +35,7 @@ class OfflineShare:
     ) -> None:
         assert config.online
         self.report = account(read, preparer.tokeniser.tokenizer)
-        refuse_losses(self.report, config.data.max_skipped, model_limits=False)
+        refuse_losses(self.report, config.data.max_skipped)
         self.pairs = read.pairs.where(~among(read.pairs, held_out)) if held_out else read.pairs
         if not self.pairs:
             raise PrefrayError("every offline pair has a prompt that is held out for evaluation")

@@ -5,21 +5,19 @@ import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from prefray.cluster.share import Shared
 from prefray.data.pairs import Logps, Pair
 from prefray.data.pairset import Indices
 from prefray.data.prompts import Prompt, prompt_at
 from prefray.driver.online.contested import Contested
 from prefray.driver.online.cores import halve_cores
-from prefray.driver.online.share import Shared
 from prefray.driver.references import Batch
 from prefray.driver.session import Session
-from prefray.driver.source import Source
 from prefray.errors import PrefrayError
 from prefray.online.engines.base import Sample
 from prefray.online.records import sample_record
@@ -30,19 +28,6 @@ from prefray.roles.trainer import Update
 
 BARREN_STEPS = 5
 """Batches in a row with no pair, after which the user is told."""
-
-
-def open_source(session: Session) -> AbstractContextManager[Source]:
-    if not session.job.generation:
-        return nullcontext(Source(session))
-    return started(OnlineSource(session) if session.job.config.online else Contested(session))
-
-
-@contextmanager
-def started(source: Contested) -> Iterator[Source]:
-    with closing(source):
-        source.start()
-        yield source
 
 
 @dataclass(frozen=True)

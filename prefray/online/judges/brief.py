@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from prefray.config.online import JudgeConfig
-from prefray.data.digest import text_digest
+from prefray.data.digest import name_of, text_digest
 from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import Precision
 from prefray.model.locate import locate
@@ -57,7 +57,7 @@ def judge_digest(config: JudgeConfig, function: JudgeFunction | None) -> str:
     """Changes with what the judge would say. Code from Python or a module counts by its name."""
     identity: object = config.name
     if function is not None:
-        identity = getattr(function, "__qualname__", type(function).__qualname__)
+        identity = name_of(function)
     elif config.path:
         code = Code.at(config.path)
         identity = code.source or code.where, code.name

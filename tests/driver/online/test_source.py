@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file
 
 import prefray
+from prefray.driver.claim import refuse_another_run
 from prefray.driver.identity import contents
 from prefray.driver.job import prepare_job
 from prefray.driver.online import contested
 from prefray.driver.online.source import OnlineSource
 from prefray.driver.output import Output
-from prefray.driver.run import refuse_another_run
 from prefray.errors import PrefrayError
 from tests.helpers import decoded, read_metrics, save_model, text_rows
 from tests.online.helpers import VLLM_SHAPE, letters, needs_vllm

@@ -1,7 +1,7 @@
 """Share a list of work among a team's actors, and time it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from prefray.cluster.actor import R, T, gather
@@ -17,7 +17,7 @@ class Shared(Generic[T]):
     """How long the slowest actor worked, once the result is in."""
 
     def __init__(
-        self, team: Team[R], work: Callable[[R, list[Item]], list[T]], items: Sequence[Item]
+        self, team: Team[R], work: Callable[[R, list[Item]], Iterable[T]], items: Sequence[Item]
     ) -> None:
         actors = team.actors[: len(items)]
         self.count = len(items)
