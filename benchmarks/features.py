@@ -39,6 +39,8 @@ class Case(NamedTuple):
     overrides: str = ""
     tokens: tuple = (120, 80, 50)
     """In the prompt and in each reply."""
+    shared: int = 0
+    """How many tokens all prompts start with."""
     batch: int = 16
     vocabulary: int = 4096
     command: str = "train"
@@ -51,6 +53,7 @@ CASES = {
     "plain, as a job": Case(interface="job"),
     "short rows": Case(tokens=(8, 8, 8), batch=128),
     "long prompts": Case(tokens=(2000, 32, 32), batch=2),
+    "one system prompt": Case(tokens=(520, 80, 50), shared=400, batch=8),
     "long replies": Case(tokens=(32, 1000, 1000), batch=2),
     "8,000-token rows": Case(tokens=(7000, 990, 990), batch=1),
     "152k vocabulary": Case(vocabulary=151_936, batch=8),
@@ -68,15 +71,22 @@ CASES = {
 
 
 def rows(case):
-    """Each word is one token, and so is the end marker."""
+    """Each word or letter is one token, and so is the end marker."""
     draw = random.Random(0)
 
-    def text(count, first=""):
-        return first + "".join(f" {draw.choice(WORDS[1:9])}" for _ in range(count - 1))
+    def text(count):
+        """Its first letter keeps it from sharing a start with others by chance."""
+        words = (f" {draw.choice(WORDS[1:9])}" for _ in range(count - 1))
+        return chr(draw.randrange(33, 127)) + "".join(words)
 
     prompt, chosen, rejected = case.tokens
+    system = text(case.shared) if case.shared else ""
     return [
-        {"prompt": text(prompt, "7"), "chosen": text(chosen), "rejected": text(rejected)}
+        {
+            "prompt": system + text(prompt - case.shared),
+            "chosen": text(chosen - 1),
+            "rejected": text(rejected - 1),
+        }
         for _ in range(case.batch * (UPDATES + 2))  # The reference works two batches ahead.
     ]
 

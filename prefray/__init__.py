@@ -1,5 +1,7 @@
 """Train language models on preferences, with each role on its own Ray actors."""
 
+import gc
+from contextlib import ExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -50,4 +52,8 @@ _LAZY = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'prefray' has no attribute {name!r}")
-    return getattr(import_module(f"prefray.{_LAZY[name]}"), name)
+    with ExitStack() as stack:
+        if gc.isenabled():  # Collecting takes a quarter of the imports' time.
+            stack.callback(gc.enable)
+            gc.disable()
+        return getattr(import_module(f"prefray.{_LAZY[name]}"), name)

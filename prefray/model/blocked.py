@@ -6,7 +6,7 @@ memory grows with the length and not with its square.
 """
 
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,8 @@ from torch import Tensor
 from prefray.model.pack import Segments
 
 BLOCK = 256
+SMALL_AREA = 1 << 14
+"""Queries times keys, below which a block costs more to call than to compute."""
 
 
 class BlockedAttention(torch.autograd.Function):
@@ -61,19 +63,54 @@ def blocks(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float
 ) -> Iterator[Block]:
     groups, query = key.shape[1], query * scale
-    heads = query.shape[1] // groups
+    for rows, seen, bias in tiles(tuple(segments.query_lengths), tuple(segments.key_lengths)):
+        q, k, v = (grouped(x, groups) for x in (query[rows], key[seen], value[seen]))
+        scores = q @ k.mT
+        scores.unflatten(1, (len(bias), -1))[..., -bias.shape[2] :].add_(bias)
+        yield Block(rows, seen, q, k, v, scores.softmax(2))
+
+
+class Tile(NamedTuple):
+    rows: slice
+    seen: slice
+    bias: Tensor
+    """Hides some of the last keys: (queries, 1, keys)."""
+
+
+@lru_cache(maxsize=1)  # Every layer asks for the same.
+def tiles(query_lengths: tuple[int, ...], key_lengths: tuple[int, ...]) -> list[Tile]:
+    """A long segment is cut into blocks, and short ones share one."""
+    found: list[Tile] = []
     row = first_key = 0
-    for queries, keys in zip(segments.query_lengths, segments.key_lengths, strict=True):
+    future = torch.full((BLOCK, BLOCK), -torch.inf, dtype=torch.bfloat16).triu(1)[:, None]
+    for queries, keys in zip(query_lengths, key_lengths, strict=True):
         for done in range(0, queries, BLOCK):
             size = min(BLOCK, queries - done)
-            rows = slice(row, row + size)
             seen = slice(first_key, first_key + keys - queries + done + size)
-            q, k, v = (grouped(x, groups) for x in (query[rows], key[seen], value[seen]))
-            scores = q @ k.mT
-            scores[:, :, -size:].add_(future(BLOCK, heads, q.dtype)[: size * heads, :size])
-            yield Block(rows, seen, q, k, v, scores.softmax(2))
+            tile = Tile(slice(row, row + size), seen, future[:size, :, :size])
+            if found and not done and area(found[-1], tile) <= SMALL_AREA:
+                tile = joined(found.pop(), tile)
+            found.append(tile)
             row += size
         first_key += keys
+    return found
+
+
+def area(first: Tile, last: Tile) -> int:
+    return (last.rows.stop - first.rows.start) * (last.seen.stop - first.seen.start)
+
+
+def joined(first: Tile, second: Tile) -> Tile:
+    """Of two segments, which do not see each other."""
+    rows, seen = (
+        slice(first.rows.start, second.rows.stop),
+        slice(first.seen.start, second.seen.stop),
+    )
+    bias = first.bias.new_full((rows.stop - rows.start, 1, seen.stop - seen.start), -torch.inf)
+    height, width = len(first.bias), first.seen.stop - seen.start
+    for part, tile in [(bias[:height, :, :width], first), (bias[height:, :, width:], second)]:
+        part.zero_()[..., -tile.bias.shape[2] :] = tile.bias
+    return Tile(rows, seen, bias)
 
 
 def grouped(x: Tensor, groups: int) -> Tensor:
@@ -85,8 +122,3 @@ def put(block: Tensor, into: Tensor) -> None:
     """The inverse of `grouped`."""
     target = into.unflatten(1, (len(block), -1)).transpose(0, 1)
     target.copy_(block.view(target.shape))
-
-
-@cache
-def future(size: int, heads: int, dtype: torch.dtype) -> Tensor:
-    return torch.full((size, size), -torch.inf, dtype=dtype).triu(1).repeat_interleave(heads, 0)

@@ -1,8 +1,9 @@
-"""Lay pairs end to end, with no padding and with each prompt once.
+"""Lay pairs end to end, with no padding and with nothing twice.
 
-A pair is `prompt, chosen, rejected`, and other replies to its prompt follow. Each later reply
-branches off where it first differs from the first one, and its positions go on from there. A
-reply's last token is only a target, so it is not fed in.
+Each reply with its prompt is a sequence. The sequences form a tree: one branches off where it
+first differs from those before it, and its positions go on from there. So a prompt is there once,
+and so is a system message that many prompts start with. A reply's last token is only a target, so
+it is not fed in.
 """
 
 from collections.abc import Sequence
@@ -50,21 +51,22 @@ class Pack:
 
 
 def pack(pairs: Sequence[Pair | Family], device: torch.device) -> Pack:
-    tokens, positions, keys, sources = [], [], [], []
-    end = 0
-    for pair in pairs:
-        start, trunk = end, pair.prompt[:0]
-        for reply in pair.replies:
-            fed = np.concatenate([pair.prompt, reply.ids[:-1]])
-            shared = shared_length(trunk, fed)
-            own = len(fed) - shared
-            places = np.concatenate([start + np.arange(shared), end + np.arange(own)])
-            sources.append(places[len(pair.prompt) - 1 :][reply.scored])
-            if own:
-                tokens.append(fed[shared:])
-                positions.append(np.arange(shared, len(fed)))
-                keys.append(places)
-            trunk, end = trunk if len(trunk) else fed, end + own
+    replies = [(pair.prompt, reply) for pair in pairs for reply in pair.replies]
+    rows = [np.concatenate([prompt, reply.ids[:-1]]) for prompt, reply in replies]
+    tokens, positions, keys, sources = [], [], [], {}
+    end, previous, places = 0, rows[0][:0], np.arange(0)
+    # Sorted, no earlier row has more in common with a row than the one before it.
+    for index, row in sorted(enumerate(rows), key=lambda entry: entry[1].tobytes()):
+        shared = shared_length(previous, row)
+        own = len(row) - shared
+        places = np.concatenate([places[:shared], end + np.arange(own)])
+        prompt, reply = replies[index]
+        sources[index] = places[len(prompt) - 1 :][reply.scored]
+        if own:
+            tokens.append(row[shared:])
+            positions.append(np.arange(shared, len(row)))
+            keys.append(places)
+        end, previous = end + own, row
     if filler := -end % ALIGNMENT:
         tokens.append(np.full(filler, tokens[0][0]))
         positions.append(np.zeros(filler, int))
@@ -83,7 +85,8 @@ def pack(pairs: Sequence[Pair | Family], device: torch.device) -> Pack:
         longest_query=max(queries),
         longest_key=max(key_lengths),
     )
-    return Pack(send(tokens, device), send(positions, device), segments, send(sources, device))
+    in_order = send([sources[index] for index in range(len(rows))], device)
+    return Pack(send(tokens, device), send(positions, device), segments, in_order)
 
 
 def send(parts: Sequence[NDArray[np.integer]], device: torch.device) -> Tensor:

@@ -98,7 +98,23 @@ def checked_fast_path(model: PreTrainedModel) -> PackedScorer:
         error = (scorer.token_logps(pairs) - expected).abs().median()
         if not error <= ROUNDED * expected.std():
             raise NotPackable("the bf16 attention kernel changes its log-probabilities")
+    if leaks(scorer, pairs):
+        raise NotPackable("it mixes tokens outside attention")
     return scorer
+
+
+@torch.enable_grad()
+def leaks(scorer: PackedScorer, pairs: list[Pair]) -> bool:
+    """Whether the first pair sways the second. However slight that is, training may add to it."""
+    embedded: list[Tensor] = []
+
+    def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with scorer.model.get_input_embeddings().register_forward_hook(watch):
+        (gradient,) = torch.autograd.grad(scorer(pairs)[1].sum(), embedded[0])
+    return bool(gradient[0, : scorer.cost(pairs[0])].any())
 
 
 def agree(logps: Tensor, expected: Tensor) -> bool:
@@ -112,6 +128,7 @@ def probe_pairs(model: PreTrainedModel, lengths: list[tuple[int, int, int]]) -> 
     pairs = []
     for row, sizes in enumerate(lengths):
         prompt, *replies = (random.integers(vocabulary, size=n, dtype=np.int32) for n in sizes)
+        prompt[0] = row  # So that a pack keeps them apart, and in this order.
         chosen, rejected = (Reply(ids, np.ones(len(ids), bool)) for ids in replies)
         pairs.append(Pair(row, prompt, chosen, rejected))
     return pairs

@@ -50,15 +50,20 @@ class Scorer(ABC):
     def cost(self, pair: Pair | Family) -> int:
         """How much of a pack's token budget it takes."""
 
+    def saving(self, pairs: Sequence[Pair]) -> int:
+        """How much of each one's cost a pack pays only once."""
+        return 0
+
     def packs(self, pairs: Sequence[Pair], budget: int, ranks: int = 1) -> list[list[int]]:
         """The indices of each pack's pairs. A family stays together if it fits."""
         units: list[tuple[list[int], int]] = []
+        saved = self.saving(pairs)
         for family in families(pairs):
             if (cost := self.cost(family)) <= budget:
                 units.append((list(family.members), cost))
             else:
                 units += [([index], self.cost(pairs[index])) for index in family.members]
-        packs = spread([cost for _, cost in units], budget, ranks)
+        packs = spread([cost - saved for _, cost in units], max(1, budget - saved), ranks)
         return [[index for unit in members for index in units[unit][0]] for members in packs]
 
     def compile_layers(self) -> None:
@@ -91,6 +96,10 @@ class PackedScorer(Scorer):
         first, *others = (reply.ids[:-1] for reply in pair.replies)
         branches = sum(len(other) - shared_length(first, other) for other in others)
         return len(pair.prompt) + len(first) + branches
+
+    def saving(self, pairs: Sequence[Pair]) -> int:
+        """Most of what all prompts start with. Each reply still has a copy of its keys."""
+        return min(shared_length(pairs[0].prompt, pair.prompt) for pair in pairs) * 3 // 4
 
     def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
         packed = pack(pairs, self.device)

@@ -15,6 +15,16 @@ def test_the_rejected_reply_branches_off_where_it_first_differs():
     assert len(packed.tokens) == ALIGNMENT
 
 
+ids = st.lists(st.integers(4, 6), min_size=1, max_size=6)
+
+
+@given(st.lists(st.builds(make_pair, ids, ids, ids), min_size=1, max_size=6))
+def test_every_start_that_sequences_share_is_there_once(pairs):
+    rows = [(*pair.prompt, *reply.ids[:-1]) for pair in pairs for reply in pair.replies]
+    starts = {row[: end + 1] for row in rows for end in range(len(row))}
+    assert len(pack(pairs, torch.device("cpu")).tokens) == len(starts) + -len(starts) % ALIGNMENT
+
+
 @given(st.lists(st.integers(1, 150), min_size=1, max_size=40), st.integers(1, 400))
 def test_every_pair_is_in_one_pack_within_the_budget_or_alone(costs, budget):
     packs = spread(costs, budget)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import strategies as st
 
 from prefray.data.pairs import Reply
 from prefray.model import blocked, head
+from prefray.model.attention import by_segment
+from prefray.model.pack import ALIGNMENT, pack
 from prefray.model.probe import choose_scorer
 from prefray.model.score import PackedScorer, PlainScorer
 from tests.helpers import gradient, make_model, make_pair, own_logps, random_pairs, relative_error
@@ -114,6 +117,12 @@ def test_the_probe_is_as_sharp_in_bf16(family, fast):
     assert (reason is None) == fast
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_mixing_that_is_too_slight_to_show_in_the_scores_is_found(dtype):
+    model = make_model("lfm2", **PLAIN["lfm2"], initializer_range=0.002).to(dtype)
+    assert choose_scorer(model, 50)[1] == "it mixes tokens outside attention"
+
+
 @pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
 def test_bf16_is_as_close_to_fp32_as_the_models_own_bf16(family, monkeypatch):
     monkeypatch.setattr(blocked, "BLOCK", 8)
@@ -165,3 +174,29 @@ def test_each_prompt_is_computed_once_and_only_replies_reach_the_head():
         )
     scorer(random_pairs([(26, 4, 4)]))
     assert sizes == {"layer": [26 + 3 + 3], "head": [4, 4]}
+
+
+@given(st.integers(0, 300), st.integers(1, 600))
+def test_pairs_with_one_system_prompt_share_packs_that_stay_in_the_budget(models, shared, budget):
+    scorer, pairs = models[0], random_pairs([(4, 5, 3)] * 12)
+    pairs = [replace(p, prompt=np.append(np.full(shared, 3, np.int32), p.prompt)) for p in pairs]
+    packs = scorer.packs(pairs, budget)
+    assert sorted(index for members in packs for index in members) == list(range(12))
+    for members in packs:
+        size = len(pack([pairs[index] for index in members], scorer.device).tokens)
+        assert len(members) == 1 or size < budget + ALIGNMENT
+    assert len(packs) < 12 or budget < 1.25 * shared + 22
+
+
+@given(pairs=pairs, block=st.sampled_from([2, 5, 256]), area=st.sampled_from([0, 60, 10_000]))
+def test_blocked_attention_is_torchs_however_it_is_tiled(pairs, block, area):
+    segments = pack(pairs, torch.device("cpu")).segments
+    torch.manual_seed(0)
+    sizes = [(sum(segments.query_lengths), 4), *[(len(segments.keys), 2)] * 2]
+    inputs = [torch.randn(*size, 8, requires_grad=True) for size in sizes]
+    with patch.multiple(blocked, BLOCK=block, SMALL_AREA=area, tiles=blocked.tiles.__wrapped__):
+        ours = blocked.BlockedAttention.apply(*inputs, segments, 0.3)
+        expected = by_segment(None, *inputs, segments, None, 0.3, {})
+        upstream = torch.randn_like(ours)
+        found = [(x, *torch.autograd.grad(x, inputs, upstream)) for x in (ours, expected)]
+    torch.testing.assert_close(*found)
