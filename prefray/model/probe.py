@@ -128,7 +128,7 @@ def probe_pairs(model: PreTrainedModel, lengths: list[tuple[int, int, int]]) -> 
     pairs = []
     for row, sizes in enumerate(lengths):
         prompt, *replies = (random.integers(vocabulary, size=n, dtype=np.int32) for n in sizes)
-        prompt[0] = row  # So that a pack keeps them apart, and in this order.
+        prompt[0] = (4 + row) % vocabulary  # So that a pack keeps them apart, and in this order.
         chosen, rejected = (Reply(ids, np.ones(len(ids), bool)) for ids in replies)
         pairs.append(Pair(row, prompt, chosen, rejected))
     return pairs
