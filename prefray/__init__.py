@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from prefray.driver.audit import audit
     from prefray.driver.check import check
     from prefray.driver.run import Result, train
-    from prefray.pipeline import Generator, Judge, Reference, Replies, Trainer
+    from prefray.pipeline.generating import Generator, Judge, Replies
+    from prefray.pipeline.scoring import Reference, Trainer
 
 __all__ = [
     "Comparison",
@@ -45,7 +46,8 @@ _LAZY = {
     "evaluate": "driver.assess",
     "Pair": "data.pairs",
     **dict.fromkeys(["Result", "train"], "driver.run"),
-    **dict.fromkeys(["Generator", "Judge", "Reference", "Replies", "Trainer"], "pipeline"),
+    **dict.fromkeys(["Generator", "Judge", "Replies"], "pipeline.generating"),
+    **dict.fromkeys(["Reference", "Trainer"], "pipeline.scoring"),
 }
 
 

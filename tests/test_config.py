@@ -130,3 +130,21 @@ def test_the_manual_has_every_setting_as_the_schema_does():
 def test_the_command_line_starts_without_torch_or_ray():
     code = "import sys, prefray.cli; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+SETTINGS = [f"loss.type={name}" for name in ("dpo", "cdpo", "ipo", "simpo")]
+SETTINGS += ["train.max_steps=500", "train.epochs=2", "train.epochs=null"]
+SETTINGS += ["trainer.backend=deepspeed", "trainer.backend=torch"]
+
+
+@given(st.lists(st.sampled_from(SETTINGS), max_size=3), st.lists(st.sampled_from(SETTINGS)))
+def test_overriding_a_loaded_config_is_like_overriding_its_file(first, second):
+    in_turn = load_config(load_config(BASE, first), second)
+    assert in_turn.model_dump() == load_config(BASE, first + second).model_dump()
+
+
+def test_settings_that_are_changed_in_python_outlast_an_override():
+    config = load_config(BASE)
+    config.train.epochs, config.loss.beta = 3, 0.5
+    config = load_config(config, "train.max_steps=9")
+    assert (config.train.epochs, config.train.max_steps, config.loss.beta) == (3, 9, 0.5)

@@ -11,7 +11,7 @@ with prefray.connected():
     print(f"{found['audit']['suspects']} labels are more likely wrong than right")
     overrides = [f"output={base.output}/train"]
     if found["noise"]["determined"]:  # Otherwise there was too little evidence to soften them by.
-        overrides += [f"data.train={base.output}/audit/soft_labels.jsonl", "data.columns={}"]
+        overrides += [f"data.train={base.output}/audit/soft_labels.jsonl"]
     config = prefray.load_config(base, overrides)
     summary, _ = prefray.train(config)
     print(f"Trained on {config.data.train[0].path}: accuracy {summary['eval']['accuracy']:.0%}")

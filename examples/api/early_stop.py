@@ -17,4 +17,4 @@ def good_enough(metrics: dict) -> bool:
 settings = ["output=runs/early", "train.epochs=20", "loss={beta: 0.1}", "eval.every=2"]
 config = prefray.load_config("configs/quickstart.yaml", [*settings, *sys.argv[1:]])
 summary, _ = prefray.train(config, callbacks=[good_enough])
-print(f"Stopped after {summary['steps']} updates, at a held-out loss of {losses[-1]:.3f}")
+print(f"Stopped after {summary['steps']} updates, at a loss of {summary['eval']['loss']:.3f}")

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from pathlib import Path
 
 import prefray
@@ -11,7 +12,8 @@ def brevity(prompts: list[str], replies: list[str]) -> list[float]:
     return [-len(reply) for reply in replies]
 
 
-settings = ["output=runs/iterative", "online.max_new_tokens=48", "loss={type: dpo}"]
+output = time.strftime("output=runs/iterative-%Y%m%d-%H%M%S")
+settings = [output, "online.max_new_tokens=48", "loss={type: dpo}"]
 config = prefray.load_config("configs/quickstart.yaml", [*settings, *sys.argv[1:]])
 prompts = [json.loads(line) for line in Path(config.data.train[0].path).read_text().splitlines()]
 size = config.train.batch_size

@@ -51,7 +51,9 @@ def run(_: Host, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def create(host: Host, role: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    host.role = None
+    if host.role is not None:
+        host.role = None
+        gc.collect()  # A compiled layer refers to itself.
     try:
         host.role = role(*args, **kwargs)
     finally:

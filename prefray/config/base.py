@@ -24,6 +24,21 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
     )
 
+    def derive(self, name: str, value: Any) -> None:
+        """Fill in a setting that the user left open, and that depends on others."""
+        setattr(self, name, value)
+        self.model_fields_set.discard(name)
+
+    def as_given(self) -> dict[str, Any]:
+        """Without what was derived, which must follow any overrides."""
+        tree = self.model_dump()
+        for name, field in type(self).model_fields.items():
+            if isinstance(value := getattr(self, name), Section):
+                tree[name] = value.as_given()
+            elif field.default is None and name not in self.model_fields_set:
+                del tree[name]
+        return tree
+
 
 class RoleConfig(Section):
     """How many actors a role has, and what each is given."""

@@ -40,12 +40,12 @@ Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), None
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     if isinstance(source, Config):
-        tree = source.model_dump()
+        tree = source.as_given()
     elif isinstance(source, Mapping):
         tree = copy.deepcopy(dict(source))
     else:
         tree = read(Path(source).expanduser())
-    for override in overrides:
+    for override in [overrides] if isinstance(overrides, str) else overrides:
         apply(override, tree)
     # A heading with nothing under it means that section's defaults.
     tree = {k: v for k, v in tree.items() if v is not None or k not in dict(sections(Config))}

@@ -48,7 +48,8 @@ class LossConfig(Section):
                     f"loss.{name} has no effect on {self.type}, only on {', '.join(users)};"
                     " remove it or set it to null"
                 )
-            setattr(self, name, default if given is None or default is None else given)
+            if given is None or default is None:
+                self.derive(name, default)
         if loss.reference_free and self.length_average:
             raise ValueError(f"loss.length_average has no effect: {self.type} always averages")
         if loss.log_of_mean and self.sft_weight:

@@ -16,6 +16,7 @@ from prefray.config.base import Name, RoleConfig, Section
 from prefray.config.data import DataConfig
 from prefray.config.loss import LossConfig, NoiseConfig
 from prefray.config.online import GenerationConfig, OnlineConfig
+from prefray.errors import PrefrayError
 from prefray.losses import LOSSES, LossFunction
 
 
@@ -66,7 +67,7 @@ class TrainConfig(Section):
     @model_validator(mode="after")
     def has_an_end(self) -> Self:
         if self.epochs is None and self.max_steps is None:
-            self.epochs = 1
+            self.derive("epochs", 1)
         return self
 
     @property
@@ -99,9 +100,9 @@ class TrainerConfig(RoleConfig):
 
     @model_validator(mode="after")
     def fit_the_backend(self) -> Self:
-        if self.backend == "deepspeed":
-            self.zero_stage = self.zero_stage or 3
-        elif self.zero_stage or self.offload:
+        if self.backend == "deepspeed" and not self.zero_stage:
+            self.derive("zero_stage", 3)
+        elif self.backend == "torch" and (self.zero_stage or self.offload):
             name = "zero_stage" if self.zero_stage else "offload"
             raise ValueError(f"trainer.{name} has no effect unless trainer.backend is deepspeed")
         return self
@@ -179,7 +180,13 @@ class Config(Section):
 
     def with_own_loss(self, function: LossFunction | None) -> Self:
         """The `auto` recipe must not alter a user's loss."""
-        if function is None or not LOSSES[self.loss.type].adaptive:
+        if function is None:
+            return self
+        if not callable(function):
+            raise PrefrayError("loss= takes a function; to choose a loss by name, set loss.type")
+        if LOSSES[self.loss.type].log_of_mean:
+            raise PrefrayError(f"{self.loss.type} is not a sum over pairs, as a custom loss is")
+        if not LOSSES[self.loss.type].adaptive:
             return self
         return self.model_copy(update={"loss": self.loss.model_copy(update={"type": "dpo"})})
 

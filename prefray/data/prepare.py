@@ -45,6 +45,7 @@ class Preparer:
 
     def read(self, sources: Sequence[Source], purpose: str, rows: Any = None) -> Input:
         """Read `rows`, which come from Python, or else the sources."""
+        parts: list[tuple[int, Part, Columns]]
         if rows is not None:
             parts = [(0, from_python(rows, f"{purpose}_data"), self.config.columns)]
         else:

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
 from prefray.config import Columns
 from prefray.data import fields, messages
@@ -32,6 +32,8 @@ ALIASES = {
 }  # fmt: skip
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 PROMPTS_ALONE = "prompts alone"
+OWN_COLUMNS = {"prompt", "chosen", "rejected", "soft_label", "row"}
+"""Of the pairs that prefray writes, which `data.columns` does not describe."""
 REPLY_COLUMNS = {name for form in FORMS for name in form.needs} - {"input"}
 
 
@@ -47,6 +49,10 @@ class Recogniser:
         self.used = {*Columns.model_fields, *self.taken, *itertools.chain(*ALIASES.values())}
         # Columns that the user has named decide the form.
         self.forms = sorted(FORMS, key=lambda form: not self.mapped.keys() & set(form.needs))
+
+    @cached_property
+    def unmapped(self) -> Self:
+        return type(self)(Columns(), self.chat)
 
     def is_header(self, cells: list[str]) -> bool:
         names = [plain_name(cell) for cell in cells]
@@ -82,6 +88,8 @@ class Recogniser:
         if len(given) < len(raw):
             self.refuse_twins(raw)
         if absent := self.taken - given.keys():
+            if given.keys() >= OWN_COLUMNS:
+                return self.unmapped.read(raw)
             raise BadRow(f"data.columns names {min(absent)}, but {listing(raw)}")
         row = self.renamed(given)
         for name in MEDIA:

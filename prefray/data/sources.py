@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import fsspec
 import numpy as np
@@ -77,11 +77,13 @@ def without_arrays(row: Any) -> Any:
     return {k: v.tolist() if isinstance(v, np.ndarray | np.generic) else v for k, v in row.items()}
 
 
-def from_python(data: Any, name: str) -> Part:
+def from_python(data: Any, name: str) -> InMemory:
     if isinstance(data, str | bytes | Mapping) or not isinstance(data, Iterable):
         raise PrefrayError(
-            f"{name} should be a list of rows or a Dataset, not {type(data).__name__}"
+            f"{name} should be a list of rows, a Dataset or a DataFrame, not {type(data).__name__}"
         )
+    if hasattr(data, "iterrows"):
+        return InMemory(name, cast(Any, data).to_dict("records"))
     # The rows are read twice, which a generator would not survive.
     return InMemory(name, data if hasattr(data, "__len__") else list(data))
 

@@ -1,7 +1,7 @@
 """`prefray eval`: a saved model's measures on held-out pairs, and its win rate."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -16,25 +16,25 @@ from prefray.data.pairs import Logps
 from prefray.data.pairset import PairSet
 from prefray.driver.evaluate import BATCH_PAIRS, pair_metrics
 from prefray.driver.job import Job, prepare_job
-from prefray.driver.models import refuse_other_vocabulary
+from prefray.driver.models import refuse_other_vocabulary, saved_model
 from prefray.driver.online.contest import Contest
 from prefray.driver.online.panel import Panel
 from prefray.driver.output import RECORD, Output
 from prefray.driver.references import become, score_shared
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
-from prefray.model.locate import Located, locate
+from prefray.model.locate import Located
 from prefray.model.objective import Guidance, Objective, Targets
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
 from prefray.roles.generator import Generator
-from prefray.storage import fetched, folder_at
+from prefray.storage import Folder
 
 
 def evaluate(
     config: ConfigLike,
     *,
-    model: str | None = None,
+    model: str | PathLike[str] | Folder | None = None,
     eval_data: Any = None,
     judge: JudgeFunction | None = None,
 ) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def evaluate(
     Args:
         config: As for `train`. With `online` or `eval.win_rate`, the result has the win rate.
         model: A folder or a hub id, of a model or an adapter. By default, the run's own.
-        eval_data: A `datasets.Dataset` or a list of rows, in place of `data.eval`.
+        eval_data: A list of rows, a Dataset or a DataFrame, in place of `data.eval`.
         judge: A function or a class, in place of the config's judge.
     """
     settings = load_config(config)
@@ -58,19 +58,6 @@ def evaluate(
             staff = Staff(job.config)
             measures = on_pairs(job, job.eval, saved, staff) if job.eval else {}
             return measures | (against_start(job, saved, staff) if job.generation else {})
-
-
-@contextmanager
-def saved_model(config: Config, name: str | None) -> Iterator[Located]:
-    trusted = config.model.trust_remote_code
-    if name and "://" not in name:
-        yield locate(name, trusted=trusted)
-        return
-    folder = folder_at(name) if name else folder_at(config.output) / "model"
-    if not folder.exists():
-        raise PrefrayError(f"there is no model at {folder}; train one, or name it with --model")
-    with fetched(folder, "*") as local:
-        yield locate(str(local), trusted=trusted)
 
 
 def held_out_job(config: Config, eval_data: Any, judge: JudgeFunction | None) -> Job:

@@ -38,7 +38,7 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
 
     Args:
         config: As for `train`. All of `data.train` is audited, and evaluation settings are unused.
-        train_data: A `datasets.Dataset` or a list of rows, in place of `data.train`.
+        train_data: A list of rows, a Dataset or a DataFrame, in place of `data.train`.
 
     Raises:
         PrefrayError: For bad input, with a message that names the cause.
@@ -57,7 +57,7 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
 
 def audit_contents(job: Job) -> dict[str, Any]:
     """An audit cannot be made longer, as a run can."""
-    return contents(job, {}) | {"the command": f"audit, of {job.steps} updates"}
+    return contents(job) | {"the command": f"audit, of {job.steps} updates"}
 
 
 def without_evaluation(config: Config) -> Config:

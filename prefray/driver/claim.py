@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from prefray.config import Config
-from prefray.driver.identity import as_before, differences, with_commits
+from prefray.driver.identity import LOSS_CODE, as_before, differences, with_commits
 from prefray.driver.job import Job
 from prefray.driver.online.plan import JUDGE
 from prefray.driver.output import Output
@@ -45,16 +45,17 @@ def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
     if not output.has_run():
         return
     config, before = output.recorded()
-    if before.get(JUDGE) != found.get(JUDGE) and not output.summary():
-        say("The judge has changed, and the run goes on with the new one")  # As after a repair.
-        before[JUDGE] = found.get(JUDGE)
+    mended = [] if output.summary() else [JUDGE, LOSS_CODE]  # Either may be what stopped the run.
+    changed = [name for name, now in found.items() if before.get(name) != now]
     changes = differences(config, job.config) + [
-        f"{name} changed, from {before.get(name)} to {now}"
-        for name, now in found.items()
-        if before.get(name) != now
+        f"{name} changed, from {before.get(name)} to {found[name]}"
+        for name in changed
+        if name not in mended
     ]
     if changes:
         raise PrefrayError(
             f"the output {output.name} holds a different run: {'; '.join(changes)}."
             " Undo that to resume it, or choose another output"
         )
+    for name in changed:
+        say(f"{name.capitalize()} has changed, and the run goes on with the new one")

@@ -8,9 +8,10 @@ import numpy as np
 import xxhash
 
 from prefray.config import Config, load_config
-from prefray.data.digest import name_of
+from prefray.data.digest import code_digest, name_of
 from prefray.data.pairset import PairSet
 from prefray.driver.job import Job
+from prefray.losses import LossFunction
 
 HARMLESS = (
     *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*"),
@@ -21,11 +22,12 @@ HARMLESS = (
     *("model.name", "*.revision", "model.trust_remote_code", "reference.name"),
     *("data.train", "data.eval", "data.max_skipped", "online.offline_data", "online.judge.*"),
 )
+LOSS_CODE = "the custom loss's code"
 LENGTH = ("train.epochs", "train.max_steps")
 
 
-def contents(job: Job, functions: dict[str, Any]) -> dict[str, Any]:
-    """Digests of what the config only points to. A user's function counts by its name."""
+def contents(job: Job, loss: LossFunction | None = None) -> dict[str, Any]:
+    """Digests of what the config only points to."""
     models = {"the model's weights": job.policy, "the reference's weights": job.reference}
     return {
         "the command": "train",
@@ -34,7 +36,8 @@ def contents(job: Job, functions: dict[str, Any]) -> dict[str, Any]:
         "the sources' shares": job.order.quotas[1:] and job.order.quotas,
         "the evaluation data": job.eval and f"{len(job.eval)} pairs, {digest(job.eval)}",
         **job.digests,
-        **{f"the {name}": f and name_of(f) for name, f in functions.items()},
+        "the custom loss": loss and name_of(loss),
+        LOSS_CODE: loss and code_digest(loss),
     }
 
 

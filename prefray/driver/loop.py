@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from prefray.driver.evaluate import evaluate_pairs
 from prefray.driver.references import Batch
 from prefray.driver.schedule import learning_rate
@@ -49,7 +51,8 @@ def conclude(session: Session, source: Source, line: dict[str, Any]) -> None:
     session.output.append("metrics.jsonl", [line])
     state.line = None
     session.progress.update(line, state.plan)
-    state.stopped = any([callback(line) for callback in session.callbacks])  # noqa: C419 (call all)
+    answers = [callback(line) for callback in session.callbacks]
+    state.stopped = any(answer is True or answer is np.True_ for answer in answers)
     if (every := job.config.checkpoint.every) and state.step % every == 0:
         session.checkpoints.save(state, session.crew.trainers)
 

@@ -1,10 +1,13 @@
 """Find the models that a config names, and check that they suit each other."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from os import PathLike
 
 from prefray.config import Config
 from prefray.errors import PrefrayError
 from prefray.model.locate import Located, locate
+from prefray.storage import Folder, fetched, folder_at
 
 
 def locate_policy(config: Config) -> Located:
@@ -40,3 +43,17 @@ def positions(models: Iterable[Located]) -> list[int]:
     shapes = (model.config().get_text_config() for model in models)
     limits = (getattr(shape, "max_position_embeddings", None) or 0 for shape in shapes)
     return [limit for limit in limits if limit > 0]
+
+
+@contextmanager
+def saved_model(config: Config, place: str | PathLike[str] | Folder | None) -> Iterator[Located]:
+    """A hub id, a folder or a URL. None is the run's own model."""
+    trusted, name = config.model.trust_remote_code, str(place or "")
+    if name and "://" not in name:
+        yield locate(name, trusted=trusted)
+        return
+    folder = folder_at(name) if name else folder_at(config.output) / "model"
+    if not folder.exists():
+        raise PrefrayError(f"there is no model at {folder}; train one, or name it with --model")
+    with fetched(folder, "*") as local:
+        yield locate(str(local), trusted=trusted)

@@ -45,7 +45,7 @@ def train(
 
     Args:
         config: The path of a YAML file, a dict of the same shape, or a `Config`.
-        train_data: A `datasets.Dataset` or a list of rows, in place of `data.train`.
+        train_data: A list of rows, a Dataset or a DataFrame, in place of `data.train`.
         eval_data: Likewise, in place of `data.eval`.
         loss: Takes a `Comparison` and returns each pair's loss, in place of `loss.type`'s formula.
         judge: A function or a class that scores or compares replies, in place of `judge.path`.
@@ -56,11 +56,13 @@ def train(
     """
     started = time.monotonic()
     settings = load_config(config).with_own_loss(loss)
+    if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+        raise PrefrayError("callbacks should be a list of functions")
     # On a cluster it is the nodes that need it, and they say so themselves.
     if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
         raise needs_extra("deepspeed", "trainer.backend: deepspeed")
     prepare = partial(prepare_job, train_data=train_data, eval_data=eval_data, judge=judge)
-    with claimed(settings, prepare, partial(contents, functions={"custom loss": loss})) as claim:
+    with claimed(settings, prepare, partial(contents, loss=loss)) as claim:
         job, output = claim.job, claim.output
         if summary := finished(output, job):
             say(f"The run in {output.name} is already finished")

@@ -2,14 +2,19 @@
 
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
 from prefray.report.console import say
 
+CHECKPOINT = "Stopping, with a checkpoint. To stop at once without one, press Ctrl-C twice"
+
 
 class Signals:
-    def __init__(self) -> None:
+    def __init__(self, notice: str = CHECKPOINT) -> None:
+        self.notice = notice
         self.received: list[int] = []
         self.before: dict[int, Any] = {}
 
@@ -27,7 +32,7 @@ class Signals:
         if self.insisted:
             raise KeyboardInterrupt
         if len(self.received) == 1:
-            say("Stopping, with a checkpoint. To stop at once without one, press Ctrl-C twice")
+            say(self.notice)
 
     @property
     def insisted(self) -> bool:
@@ -39,3 +44,16 @@ class Signals:
             raise KeyboardInterrupt
         if self.received:
             raise SystemExit(128 + self.received[0])
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """A signal reaches its usual handler once the block is done."""
+    notice = "Stopping after this call. To stop at once and lose the weights, press Ctrl-C twice"
+    signals = Signals(notice)
+    try:
+        with signals:
+            yield
+    finally:
+        if signals.received and not signals.insisted:
+            signal.raise_signal(signals.received[0])

@@ -57,6 +57,12 @@ class Staff:
         if config.cluster.wait is not None:
             self.wait = config.cluster.wait
 
+    def reserve_no_cpus(self) -> None:
+        """For roles that leave room for more. Only a request keeps them off a node with no CPUs."""
+        for role, request in self.requests.items():
+            if all(node.cpus for node in self.nodes) and not request.gpus:
+                self.requests[role] = replace(request, cpus=request.want.settings.cpus or 0)
+
     def hire(self, role: str) -> Team[Any]:
         """The caller releases the team, which is a context manager."""
         if role not in self.requests:

@@ -3,9 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,16 +49,7 @@ def adapt(
                 if not any(name.endswith(f".{target}") for name in adapted):
                     raise PrefrayError(f"the model has no layer named {target}")
             randomise(model, seed)
-    for layer in model.modules():
-        if type(layer) is peft.tuners.lora.Linear and not layer.lora_variant:
-            layer.forward = partial(scaled_early, layer)
     model.eval()
-
-
-def scaled_early(layer: Any, x: Tensor) -> Tensor:
-    """peft's forward, but it scales the narrow product, where peft goes over the wide one."""
-    a, b = layer.lora_A[NAME], layer.lora_B[NAME]
-    return layer.base_layer(x) + b(a(x.to(a.weight.dtype)) * layer.scaling[NAME])
 
 
 @torch.no_grad()

@@ -86,6 +86,8 @@ def length_line(report: dict[str, Any]) -> str:
 def result_lines(summary: dict[str, Any]) -> Iterator[str]:
     if not summary["pairs"]:
         yield "Warning: no batch gave a pair, so the model is unchanged. See online/ties"
+    if summary["stopped_early"]:
+        yield f"A callback ended the run after update {summary['steps']:,}"
     if summary["eval"]:
         yield f"At the end: {eval_line(summary['eval'])}"
     yield from noise_lines(summary["noise"], length_line(summary.get("online", summary["data"])))

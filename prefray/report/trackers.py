@@ -57,7 +57,7 @@ def weights_and_biases(
 
     settings = config.model_dump(mode="json")
     with wandb.init(
-        dir=local, id=identity, name=folder.name, resume="allow", config=settings
+        dir=str(local), id=identity, name=folder.name, resume="allow", config=settings
     ) as run:
         run.define_metric("*", step_metric="step")  # W&B's own step could not go back on resume.
         yield lambda line: run.log(numbers(line))

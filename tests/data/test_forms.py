@@ -199,6 +199,14 @@ def test_columns_and_votes_can_be_mapped_by_hand():
     assert decoded(rows, columns=columns)[0][0] == "Q:"
 
 
+def test_the_pairs_that_prefray_writes_are_read_whatever_the_mapping():
+    own = {"prompt": "red", "chosen": " cat", "rejected": " dog", "soft_label": 0.75, "row": 9}
+    theirs = {"text": "red", "good": " cat", "rejected": " dog"}
+    pairs, _ = prepare([own, theirs], columns={"prompt": "text", "chosen": "good"})
+    assert [pair.label for pair in pairs] == [0.75, 1]
+    assert pairs[0].chosen.ids.tolist() == pairs[1].chosen.ids.tolist()
+
+
 def test_named_columns_decide_the_form_and_several_can_make_the_prompt():
     row = {
         "context": "C",

@@ -139,6 +139,16 @@ def test_other_weights_or_another_loss_are_refused(config, stopped, tmp_path):
         run(config(*RUN), loss=lambda c: -c.h)
 
 
+def test_a_loss_may_be_mended_but_an_edited_one_never_gets_the_old_result(config, capfd):
+    with pytest.raises(ZeroDivisionError):
+        run(config(*RUN), loss=lambda c: -c.h if c.h.abs().max() < 1e-3 else 1 / 0)
+    summary, _ = run(config(*RUN), loss=lambda c: -c.h)
+    assert "code has changed, and the run goes on" in capfd.readouterr().err
+    assert run(config(*RUN), loss=lambda c: -c.h).summary["steps"] == summary["steps"]
+    with pytest.raises(prefray.PrefrayError, match="the custom loss's code changed"):
+        run(config(*RUN), loss=lambda c: -2 * c.h)
+
+
 @pytest.mark.parametrize(
     ("file", "text", "message"),
     [

@@ -41,6 +41,16 @@ def test_an_existing_adapter_is_the_reference_too(config, model, tmp_path, preci
     assert trainer.plain_path_reason() is None
 
 
+@pytest.mark.parametrize(
+    "options", [{"lora_bias": True}, {"use_rslora": True}, {"alpha_pattern": {"q_proj": 3}}]
+)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_an_adapter_scores_as_in_peft_whatever_its_options(config, model, tmp_path, options):
+    expected = own_logps(save_adapter(model, tmp_path / "adapter", **options), PAIRS).detach()
+    for role in roles(config(f"model.name={tmp_path / 'adapter'}")):
+        np.testing.assert_allclose(role.score(PAIRS), expected, 1e-5)
+
+
 def test_a_new_adapter_has_pefts_gradient(config, model, tmp_path):
     trainer, reference = roles(config("model.lora={rank: 4, alpha: 6}", "loss.type=dpo"))
     scores = reference.score(PAIRS)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 
 from prefray.config.online import JudgeConfig
-from prefray.data.digest import name_of, text_digest
+from prefray.data.digest import code_digest, name_of, text_digest
 from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import Precision
 from prefray.model.locate import locate
@@ -54,10 +54,10 @@ def api_key(config: JudgeConfig) -> SecretStr:
 
 
 def judge_digest(config: JudgeConfig, function: JudgeFunction | None) -> str:
-    """Changes with what the judge would say. Code from Python or a module counts by its name."""
+    """Changes with what the judge would say. A module counts by its name."""
     identity: object = config.name
     if function is not None:
-        identity = name_of(function)
+        identity = name_of(function), code_digest(function)
     elif config.path:
         code = Code.at(config.path)
         identity = code.source or code.where, code.name

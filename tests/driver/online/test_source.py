@@ -128,7 +128,7 @@ def test_ties_make_no_update_and_a_judge_that_keeps_failing_stops_the_run(config
     mended = prepare_job(settings, PROMPTS, None, letters)
     output = Output(settings.output)
     with output.opened():  # It raises if the run could not go on with a mended judge.
-        refuse_another_run(output, mended, contents(mended, {"custom loss": None}))
+        refuse_another_run(output, mended, contents(mended))
 
 
 MIXED = (
