@@ -1,12 +1,12 @@
-"""Time each feature through the command line, and the plain case through every interface.
+"""Time each feature through the command line, the Python API and a submitted job.
 
 python -m benchmarks.features [CASE ...]
 
 The model has SmolLM2-135M's layers, but 8 of them, and random weights. Useful FLOPs are 8 for each
-weight and token (6 with LoRA), with the head on replies only, plus causal attention's.
+weight and token (6 with LoRA), with the head on replies only, plus causal attention's. A start that
+a batch's prompts share counts once.
 """
 
-import json
 import os
 import random
 import subprocess
@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.drill import one_node
+from prefray import load_config
 from tests.helpers import WORDS, read_metrics, save_model, write_jsonl
 
-WIDTH, INNER, LAYERS, UPDATES = 576, 1536, 8, 6
+WIDTH, INNER, LAYERS, UPDATES = 576, 1536, 8, 4
 SHAPE = {
     "hidden_size": WIDTH,
     "intermediate_size": INNER,
@@ -32,7 +33,8 @@ SHAPE = {
 }
 LAYER_WEIGHTS = LAYERS * (WIDTH * (2 * WIDTH + 2 * 192) + 3 * WIDTH * INNER)
 ZERO = "trainer.backend=deepspeed trainer.zero_stage="
-ONLINE = "online.max_new_tokens=64 online.judge.path=examples/rewards.py:brevity"
+ONLINE = f"online.max_new_tokens=64 online.judge.path={Path.cwd()}/examples/rewards.py:brevity"
+INTERFACES = ("command line", "Python", "job")
 
 
 class Case(NamedTuple):
@@ -44,13 +46,10 @@ class Case(NamedTuple):
     batch: int = 16
     vocabulary: int = 4096
     command: str = "train"
-    interface: str = "command line"
 
 
 CASES = {
     "plain": Case(),
-    "plain, from Python": Case(interface="python"),
-    "plain, as a job": Case(interface="job"),
     "short rows": Case(tokens=(8, 8, 8), batch=128),
     "long prompts": Case(tokens=(2000, 32, 32), batch=2),
     "one system prompt": Case(tokens=(520, 80, 50), shared=400, batch=8),
@@ -63,8 +62,7 @@ CASES = {
     "ZeRO-2, 2 ranks": Case(f"{ZERO}2 trainer.workers=2"),
     "ZeRO-3, 2 ranks": Case(f"{ZERO}3 trainer.workers=2"),
     "saving each update": Case("checkpoint.every=1"),
-    "evaluating each update": Case("data.eval={data} eval.every=1"),
-    "prefray eval": Case("data.eval={data} --model {model}", command="eval"),
+    "prefray eval": Case("data.eval={data}", command="eval"),
     "prefray audit": Case(command="audit"),
     "online": Case(ONLINE, batch=8),
 }
@@ -95,6 +93,7 @@ def useful_flops(case):
     prompt, *replies = case.tokens
     attended = prompt**2 / 2 + sum(reply * (prompt + reply / 2) for reply in replies)
     products = LAYER_WEIGHTS * sum(case.tokens) + WIDTH * case.vocabulary * sum(replies)
+    products -= LAYER_WEIGHTS * case.shared * (1 - 1 / case.batch)
     return (6 if "lora" in case.overrides else 8) * products + 16 * LAYERS * WIDTH * attended
 
 
@@ -106,44 +105,49 @@ def timed(command):
     return time.perf_counter() - started
 
 
-def launch(case, config, overrides):
-    """Seconds for the whole command."""
-    command = [sys.executable, "-m", "prefray", case.command, config, *overrides]
-    if case.interface == "python":
-        return timed([sys.executable, "-c", f"import prefray; prefray.train({str(config)!r})"])
-    if case.interface == "job":
+def launch(case, interface, config, model):
+    """Seconds for the whole command. A job's cluster is already up."""
+    command = [sys.executable, "-m", "prefray", case.command, config]
+    call = f"{case.command}({str(config)!r})"
+    if case.command == "eval":
+        command += ["--model", model]
+        call = f"evaluate({str(config)!r}, model={str(model)!r})"
+    if interface == "Python":
+        return timed([sys.executable, "-c", f"import prefray; prefray.{call}"])
+    if interface == "job":
         with one_node(jobs=True, num_cpus=os.cpu_count()) as cluster:
             ray = [Path(sys.executable).with_name("ray"), "job", "submit"]
             return timed([*ray, "--address", cluster.dashboard, "--", *command])
     return timed(command)
 
 
-def measure(name, case, folder):
+def measure(name, case, interface, folder):
     model = save_model(folder / "model", vocab_size=case.vocabulary, **SHAPE)
     data, output = write_jsonl(folder / "pairs.jsonl", rows(case)), folder / "output"
     settings = {
-        "output": str(output),
+        "output": output,
         "cache_dir": None,
-        "model": {"name": str(model)},
-        "data": {"train": str(data), "max_length": 8192},
+        "model": {"name": model},
+        "data": {"train": data, "max_length": 8192},
         "train": {"batch_size": case.batch},
     }
-    (config := folder / "run.yaml").write_text(json.dumps(settings))
-    overrides = case.overrides.replace("{data}", str(data)).replace("{model}", str(model)).split()
-    line = f"{name:24} {launch(case, config, overrides):5.1f} s in all"
+    overrides = case.overrides.replace("{data}", str(data)).split()
+    (config := folder / "run.yaml").write_text(load_config(settings, overrides).model_dump_json())
+    line = f"{name:20} {interface:12} {launch(case, interface, config, model):5.1f} s in all"
     if case.command == "train":
         times = [update["time"] for update in read_metrics(output)]
         rate = case.batch * (UPDATES - 1) / (times[UPDATES - 1] - times[0])
-        line += f", {times[0]:4.1f} s to the first update, {rate:6.2f} pairs/s"
-        if "online" not in name:
+        line += f", {rate:6.2f} pairs/s"
+        if name != "online":
             line += f", {rate * useful_flops(case) / 1e9:3.0f} GFLOP/s"
     if "checkpoint" in case.overrides:
         (output / "summary.json").unlink()
-        line += f"; resumed and exported in {launch(case, config, overrides):.1f} s"
+        line += f"; resumed and exported in {launch(case, interface, config, model):.1f} s"
     print(line, flush=True)
 
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, CASES[name], Path(folder))
+        for interface in INTERFACES:
+            with tempfile.TemporaryDirectory() as folder:
+                measure(name, CASES[name], interface, Path(folder))
