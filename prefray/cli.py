@@ -1,6 +1,5 @@
 """The command line: a thin layer over the Python API."""
 
-import gc
 import json
 import sys
 from typing import Annotated
@@ -91,5 +90,3 @@ def main() -> None:
     except PrefrayError as error:
         say(f"Error: {error}")
         sys.exit(1)
-    finally:
-        gc.freeze()  # Or the interpreter spends a second on collecting before it exits.

@@ -35,6 +35,8 @@ def length_finding(bins: Bins, sides: NDArray[np.int8]) -> dict[str, Any]:
     chances = {"longer": joint[gaps > SLIGHT].sum(), "shorter": joint[gaps < -SLIGHT].sum()}
     rates = {"toward_longer": joint.sum(1), "toward_shorter": joint.sum(0)}
     found = {name: interval(RATES, posterior) for name, posterior in rates.items()}
+    if not {1, -1} <= set(sides.tolist()):  # Where one side always wins, no flip can show.
+        return found | {"determined": False, "favours": None}
     return found | {
         "determined": all(r["high"] - r["low"] < WIDEST_INTERVAL + 0.01 for r in found.values()),
         "favours": next((side for side, chance in chances.items() if chance > CERTAIN), None),

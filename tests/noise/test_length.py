@@ -26,6 +26,13 @@ def test_flips_are_measured_in_each_direction(to_longer, to_shorter, favours):
     assert found["offset"] is None
 
 
+@pytest.mark.parametrize("chosen_length", [1, 3])
+def test_a_side_that_always_wins_is_not_reported_as_flipped(chosen_length):
+    lengths = {"chosen_length": np.full(COUNT, chosen_length), "rejected_length": np.full(COUNT, 2)}
+    found = observed(simulated(0)[0], **lengths).summary()["length"]
+    assert (found["favours"], found["determined"]) == (None, False)
+
+
 def test_replies_of_one_length_leave_it_undetermined():
     found = observed(simulated(0.2)[0]).summary()["length"]
     assert (found["favours"], found["determined"]) == (None, False)
