@@ -58,7 +58,7 @@ class Staff:
             self.wait = config.cluster.wait
 
     def reserve_no_cpus(self) -> None:
-        """For roles that leave room for more. Only a request keeps them off a node with no CPUs."""
+        """Leave room for more roles, unless it takes a request to avoid a node with no CPUs."""
         for role, request in self.requests.items():
             if all(node.cpus for node in self.nodes) and not request.gpus:
                 self.requests[role] = replace(request, cpus=request.want.settings.cpus or 0)

@@ -102,10 +102,8 @@ def area(first: Tile, last: Tile) -> int:
 
 def joined(first: Tile, second: Tile) -> Tile:
     """Of two segments, which do not see each other."""
-    rows, seen = (
-        slice(first.rows.start, second.rows.stop),
-        slice(first.seen.start, second.seen.stop),
-    )
+    rows = slice(first.rows.start, second.rows.stop)
+    seen = slice(first.seen.start, second.seen.stop)
     bias = first.bias.new_full((rows.stop - rows.start, 1, seen.stop - seen.start), -torch.inf)
     height, width = len(first.bias), first.seen.stop - seen.start
     for part, tile in [(bias[:height, :, :width], first), (bias[height:, :, width:], second)]:

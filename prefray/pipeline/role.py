@@ -10,10 +10,7 @@ from prefray.config import ConfigLike, load_config
 from prefray.data.account import account, refuse_losses
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer
-from prefray.driver.models import (
-    length_limit,
-    locate_policy,
-)
+from prefray.driver.models import length_limit, locate_policy
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
 

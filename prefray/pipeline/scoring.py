@@ -14,11 +14,7 @@ from prefray.config import ConfigLike, load_config
 from prefray.data.pairs import Logps, Pair
 from prefray.data.prepare import Preparer
 from prefray.driver.finish import export_model
-from prefray.driver.models import (
-    locate_reference,
-    refuse_other_vocabulary,
-    saved_model,
-)
+from prefray.driver.models import locate_reference, refuse_other_vocabulary, saved_model
 from prefray.driver.online.relay import Relay
 from prefray.driver.references import become, score_shared
 from prefray.driver.signals import deferred
