@@ -1,7 +1,7 @@
 """What Ray and the driver add to each update.
 
 python -m benchmarks.overhead                              a tiny model, on 1, 2, 4 and 8 ranks
-python -m benchmarks.overhead --data FILE --model MODEL --batch 8 --updates 12 --ranks 1
+python -m benchmarks.overhead --data FILE --model MODEL --batch 2 --updates 24 --ranks
 """
 
 import argparse
@@ -61,12 +61,13 @@ def against_direct(settings):
     """Each update's seconds in a run, and in a trainer that is called directly. They alternate."""
     job = prepare_job(settings)
     trainer = Trainer(job.policy, fastest_precision(), job.longest_row, settings)
-    batches = [job.train.take(batch) for batch in job.order]
-    work, times = zip(batches, [trainer.score(batch) for batch in batches], strict=True), []
+    batches, times = iter([job.train.take(batch) for batch in job.order]), []
 
     def step_directly(metrics):
         times.append(time.perf_counter())
-        trainer.step(*next(work), metrics["learning_rate"])
+        pairs = next(batches)
+        # Real scores would take a pass, which would leave this side with compiled kernels.
+        trainer.step(pairs, np.zeros((len(pairs), 2), np.float32), metrics["learning_rate"])
         times.append(time.perf_counter())
 
     prefray.train(settings, callbacks=[step_directly])
@@ -77,7 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data")
     parser.add_argument("--model")
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4, 8])
+    parser.add_argument("--ranks", type=int, nargs="*", default=[1, 2, 4, 8])
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--updates", type=int, default=60)
     options = parser.parse_args()
