@@ -15,7 +15,7 @@ unset PYTHONPATH RAY_ADDRESS
 git clone -q "$root" source
 "$dev" -m pip wheel -q --no-deps -w wheel ./source
 "$dev" -m venv clean
-clean/bin/pip install -q --no-compile torch==2.13.0 wheel/*.whl
+clean/bin/pip install -q --no-compile wheel/*.whl
 cat > run.yaml <<EOF
 cache_dir: null
 model: {name: model}

@@ -7,7 +7,7 @@
 # The compile takes some minutes and needs g++. CACHE keeps its result, for this script and Python.
 set -euo pipefail
 
-vllm=0.36.0 torch=2.13.0
+vllm=0.36.0 torch=2.14.0
 python=$(realpath -s "$1")/bin/python
 key=$({ cat "$0"; "$python" --version; } | sha256sum | cut -c1-16)
 cache=$(realpath -m "${2:-${XDG_CACHE_HOME:-$HOME/.cache}/prefray-ci}")/vllm-$vllm-$key

@@ -44,7 +44,7 @@ class Comparison:
         )
 
 
-LossFunction = Callable[[Comparison], "Tensor"]
+type LossFunction = Callable[[Comparison], Tensor]
 
 
 def softplus(x: Tensor) -> Tensor:

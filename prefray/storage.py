@@ -11,7 +11,7 @@ from upath import UPath
 
 from prefray.errors import PrefrayError, needs_extra
 
-Folder = Path | UPath
+type Folder = Path | UPath
 
 
 def folder_at(name: str) -> Folder:

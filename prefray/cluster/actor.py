@@ -4,16 +4,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import ray
 
 from prefray.cluster.host import BrokenLink, Host, Raised, call, create, encode, run
 from prefray.errors import Lost, MemoryKill
-
-P = ParamSpec("P")
-R = TypeVar("R")
-T = TypeVar("T")
 
 # By default glibc returns each large tensor to the kernel, and then faults it in page by page.
 MALLOC = {"mmap_threshold": 1 << 32, "trim_threshold": 1 << 40, "hugetlb": 1}
@@ -24,7 +20,7 @@ CAUSE_SECONDS = 3
 
 
 @dataclass(frozen=True)
-class Pending(Generic[T]):
+class Pending[T]:
     owner: str
     reference: Any
     timeout: float
@@ -50,7 +46,7 @@ class Pending(Generic[T]):
         return value
 
 
-def gather(calls: Sequence[Pending[T]]) -> list[T]:
+def gather[T](calls: Sequence[Pending[T]]) -> list[T]:
     """Wait for all, but raise as soon as one fails: the others may be waiting for it."""
     waiting, values = {call.reference: call for call in calls}, {}
     limit = max((call.timeout for call in calls), default=0)
@@ -69,7 +65,7 @@ def gather(calls: Sequence[Pending[T]]) -> list[T]:
     return [values[call.reference] for call in calls]
 
 
-class Actor(Generic[R]):
+class Actor[R]:
     """Calls return at once, and run in the order in which they were made."""
 
     def __init__(self, name: str, timeout: float, env: dict[str, str], /, **options: Any) -> None:
@@ -77,14 +73,18 @@ class Actor(Generic[R]):
         host: Any = ray.remote(Host)
         self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote()
 
-    def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Pending[T]:
+    def run[**P, T](
+        self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[T]:
         return self.send(encode(run, function, *args, **kwargs), max(self.timeout, START_SECONDS))
 
-    def create(self, role: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Pending[None]:
+    def create[**P](
+        self, role: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Pending[None]:
         """This has no time limit, because it may include a long download."""
         return self.send(encode(create, role, *args, **kwargs), math.inf)
 
-    def call(
+    def call[**P, T](
         self, method: Callable[Concatenate[R, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Pending[T]:
         return self.send(encode(call, method, *args, **kwargs))

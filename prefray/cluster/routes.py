@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-Carrier = Literal["gloo", "nccl", "ipc"]
+type Carrier = Literal["gloo", "nccl", "ipc"]
 
 
 class Route(NamedTuple):

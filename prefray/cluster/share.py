@@ -2,21 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from prefray.cluster.actor import R, T, gather
+from prefray.cluster.actor import gather
 from prefray.cluster.team import Team
 
-Item = TypeVar("Item")
 
-
-class Shared(Generic[T]):
+class Shared[T]:
     """The calls are made at once, so they keep their place among the team's other calls."""
 
     seconds = 0.0
     """How long the slowest actor worked, once the result is in."""
 
-    def __init__(
+    def __init__[R, Item](
         self, team: Team[R], work: Callable[[R, list[Item]], Iterable[T]], items: Sequence[Item]
     ) -> None:
         actors = team.actors[: len(items)]
@@ -35,6 +33,6 @@ class Shared(Generic[T]):
         return results
 
 
-def timed(role: R, work: Callable[[R, Item], T], items: Item) -> tuple[T, float]:
+def timed[R, Item, T](role: R, work: Callable[[R, Item], T], items: Item) -> tuple[T, float]:
     started = time.perf_counter()
     return work(role, items), time.perf_counter() - started

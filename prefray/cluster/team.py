@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Concatenate, Generic, NamedTuple, Self
+from typing import Any, Concatenate, NamedTuple, Self
 
 import psutil
 import ray
@@ -15,7 +15,7 @@ import torch
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from prefray.cluster.actor import Actor, P, Pending, R, T, gather
+from prefray.cluster.actor import Actor, Pending, gather
 from prefray.cluster.host import call, encode
 from prefray.cluster.place import Request
 from prefray.errors import PrefrayError
@@ -46,7 +46,7 @@ def site() -> Site:
     return Site(node, address, local_device().type, gpus, cores, fastest_precision())
 
 
-class Team(Generic[R]):
+class Team[R]:
     def __init__(self, request: Request, wait: float, timeout: float) -> None:
         """Returns once the resources are reserved, while the actors are still starting."""
         self.request, self.name = request, request.want.role
@@ -118,13 +118,13 @@ class Team(Generic[R]):
                     f" {what} ({path}); put it on storage that every node has at that path"
                 )
 
-    def create(
+    def create[**P](
         self, role: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[None]]:
         self.sites  # noqa: B018 (threads are set first)
         return [actor.create(role, *args, **kwargs) for actor in self.actors]
 
-    def call(
+    def call[**P, T](
         self, method: Callable[Concatenate[R, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[T]]:
         """The same call on every actor. `gather` waits for the answers."""

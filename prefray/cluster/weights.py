@@ -15,7 +15,7 @@ from prefray.cluster.routes import Carrier
 from prefray.model.export import Weights, bucketed
 from prefray.model.load import local_device
 
-Layout = list[tuple[str, str, tuple[int, ...], int, int]]
+type Layout = list[tuple[str, str, tuple[int, ...], int, int]]
 """Each tensor's name, type and shape, and the bytes at which it starts and ends in its bucket."""
 
 BUCKET_BYTES = {"cpu": 16 << 20, "cuda": 512 << 20}

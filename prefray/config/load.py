@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from prefray.config.schema import Config
 from prefray.errors import PrefrayError, explained
 
-ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+type ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 MAX_BYTES = 1 << 20
 
 

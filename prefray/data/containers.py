@@ -17,9 +17,9 @@ import zstandard
 
 from prefray.data.fields import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Written
 
-Rows = Iterator[tuple[str, Any]]
+type Rows = Iterator[tuple[str, Any]]
 """Each row with its place in the file, in words."""
-IsHeader = Callable[[list[str]], bool]
+type IsHeader = Callable[[list[str]], bool]
 
 JSON, TABLES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 SUFFIXES = (*JSON, *TABLES, ".parquet", ".arrow", ".feather")

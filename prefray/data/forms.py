@@ -12,7 +12,7 @@ from prefray.data.fields import BadRow, plain_name
 from prefray.data.messages import say, text_or_messages
 from prefray.data.preference import Text
 
-Row = dict[str, Any]
+type Row = dict[str, Any]
 MAX_REPLIES = 64
 
 VOTES = {

@@ -8,7 +8,7 @@ from typing import Any
 from prefray.data import fields
 from prefray.data.fields import BadRow
 
-Message = dict[str, Any]
+type Message = dict[str, Any]
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),

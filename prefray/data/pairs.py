@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Ids = NDArray[np.int32]
-Floats = NDArray[np.float64]
-Logps = NDArray[np.float32]
+type Ids = NDArray[np.int32]
+type Floats = NDArray[np.float64]
+type Logps = NDArray[np.float32]
 """Summed log-probabilities, a row for each pair: the chosen reply's, then the rejected one's."""
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from prefray.data.pairs import Pair, Reply
 
-Indices = NDArray[np.int64]
+type Indices = NDArray[np.int64]
 
 
 @dataclass(frozen=True, eq=False)

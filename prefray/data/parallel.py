@@ -10,12 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, TypeVar
+from typing import Any
 
 from prefray.errors import explained
 
-T = TypeVar("T")
-R = TypeVar("R")
 MAX_PROCESSES = 16  # About as many as one reader keeps busy.
 FEW_ITEMS = 2
 
@@ -23,7 +21,7 @@ work: Callable[[Any], Any]
 """Set in each worker."""
 
 
-def parallel_map(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
+def parallel_map[T, R](function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:
     first = list(itertools.islice(items, FEW_ITEMS + 1))
     if len(first) <= FEW_ITEMS:
         yield from map(function, first)

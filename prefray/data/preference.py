@@ -8,7 +8,7 @@ from typing import Any
 from prefray.data.fields import BadRow
 from prefray.data.messages import Message, say
 
-Text = str | list[Message]
+type Text = str | list[Message]
 
 MARKER = re.compile(r"((?:\A\s*|\n\n)Human:|\n\nAssistant:)")
 # Two letters of scripts that put spaces between words, which those from U+2E80 on do not.

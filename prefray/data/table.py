@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,6 @@ from prefray.data.text import written
 from prefray.data.tokenise import Tokenised, Tokeniser
 from prefray.errors import PrefrayError
 
-T = TypeVar("T")
 BATCH_ITEMS, BATCH_CHARS = 256, 1 << 20
 SCHEMA = pa.schema(
     {
@@ -103,7 +102,7 @@ def characters(found: Preference | Unusable) -> int:
     return sum(len(turn["content"]) for turn in turns)
 
 
-def batched(items: Iterator[tuple[T, int]]) -> Iterator[list[T]]:
+def batched[T](items: Iterator[tuple[T, int]]) -> Iterator[list[T]]:
     """Batches of bounded text, since a tokenizer needs some hundred bytes for each token."""
     batch, total = [], 0
     for item, size in items:

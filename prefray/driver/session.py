@@ -13,7 +13,7 @@ from prefray.driver.state import State
 from prefray.model.objective import Objective
 from prefray.report.progress import Progress
 
-Callback = Callable[[dict[str, Any]], object]
+type Callback = Callable[[dict[str, Any]], object]
 """Gets each update's metrics. Returning True ends the run early, with the model saved."""
 
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import TypeVar
 
 from prefray.cluster.connect import connected
 from prefray.driver.checkpoints import Checkpoints
@@ -25,8 +24,6 @@ from prefray.model.objective import Objective
 from prefray.report.console import say
 from prefray.report.describe import plan_words
 from prefray.report.progress import Progress
-
-T = TypeVar("T")
 
 
 class Supervisor:
@@ -55,7 +52,7 @@ class Supervisor:
             state.plan = None  # It was made for other ranks, or the user wants another.
         return state
 
-    def run(self, finish: Callable[[Session, Source], T]) -> T:
+    def run[T](self, finish: Callable[[Session, Source], T]) -> T:
         """Train to the end, and return what `finish` makes of it while the actors are still up."""
         with connected(), closing(self.crew):
             while True:
@@ -76,7 +73,7 @@ class Supervisor:
                     self.save(signals)
                     raise
 
-    def attempt(self, finish: Callable[[Session, Source], T], signals: Signals) -> T:
+    def attempt[T](self, finish: Callable[[Session, Source], T], signals: Signals) -> T:
         job, state = self.job, self.state
         with self.crew.assembled(state), signals, Progress(state.step, job.steps) as progress:
             session = Session(

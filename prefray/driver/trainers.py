@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate
 
-from prefray.cluster.actor import P, Pending, T, gather
+from prefray.cluster.actor import Pending, gather
 from prefray.cluster.rendezvous import host_meeting, join_ranks
 from prefray.cluster.team import Team
 from prefray.config import Config
@@ -64,19 +64,19 @@ class Trainers:
         self.sound = True
         return plan
 
-    def call(
+    def call[**P, T](
         self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> T:
         return self.wait(self.ask(method, *args, **kwargs))
 
-    def ask(
+    def ask[**P, T](
         self, method: Callable[Concatenate[Trainer, P], T], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[T]]:
         if not self.sound:
             raise Lost("the trainer's ranks are out of step since an earlier failure")
         return self.team.call(method, *args, **kwargs)
 
-    def store(
+    def store[**P](
         self, method: Callable[Concatenate[Trainer, P], None], /, *args: P.args, **kwargs: P.kwargs
     ) -> None:
         """A call that moves the whole model to or from storage, which may take far longer."""
@@ -88,7 +88,7 @@ class Trainers:
         with suppress(Lost):
             self.wait([replace(call, timeout=PING_SECONDS) for call in self.ask(id)])
 
-    def wait(self, calls: Sequence[Pending[T]]) -> T:
+    def wait[T](self, calls: Sequence[Pending[T]]) -> T:
         """The first answer. If a rank fails, the others may be left waiting for it for good."""
         self.sound = False
         try:

@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from prefray.storage import Folder, staged
 
-Weights = dict[str, Tensor]
+type Weights = dict[str, Tensor]
 FILE_BYTES = 4 << 30
 
 

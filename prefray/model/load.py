@@ -12,7 +12,7 @@ from transformers.utils import logging
 from prefray.errors import PrefrayError, explained
 from prefray.model.locate import Located
 
-Precision = Literal["bf16", "fp32"]
+type Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from prefray.data.pairs import Floats
 
-Bins = NDArray[np.uint8]
+type Bins = NDArray[np.uint8]
 
 RATES = np.arange(49) / 100
 SLOPES = np.geomspace(0.25, 32, 29)

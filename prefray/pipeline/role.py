@@ -14,7 +14,7 @@ from prefray.driver.models import length_limit, locate_policy
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
 
-Rows = Iterable[dict[str, Any]]
+type Rows = Iterable[dict[str, Any]]
 
 
 def usable(preparer: Preparer, rows: Rows) -> PairSet:

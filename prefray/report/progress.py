@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from rich import progress as bars
 
@@ -11,7 +11,6 @@ from prefray.model.memory import Plan
 from prefray.report.console import console, say
 from prefray.report.describe import eval_line, plan_words, update_words
 
-T = TypeVar("T")
 SECONDS_BETWEEN_LINES = 10
 
 
@@ -56,7 +55,7 @@ class Progress:
         if any(name.startswith("eval/") for name in metrics) and step < self.steps:
             say(f"After update {step}: {eval_line(metrics, 'eval/')}")
 
-    def track(self, title: str, items: Iterable[T], total: int) -> Iterator[T]:
+    def track[T](self, title: str, items: Iterable[T], total: int) -> Iterator[T]:
         task = self.bar.add_task(title, total=total, news="")
         for item in items:
             yield item

@@ -10,7 +10,7 @@ from prefray.config import Config
 from prefray.errors import explained, needs_extra
 from prefray.storage import Folder
 
-Tracker = Callable[[dict[str, Any]], None]
+type Tracker = Callable[[dict[str, Any]], None]
 
 
 @contextmanager

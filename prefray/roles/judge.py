@@ -11,7 +11,7 @@ from prefray.model.load import Precision
 from prefray.online.judges.brief import Brief
 from prefray.online.verdict import Case, Verdict
 
-Question = tuple[int, ...]
+type Question = tuple[int, ...]
 """The place of one reply, or of two in the order in which they are shown."""
 
 

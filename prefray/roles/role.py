@@ -12,7 +12,7 @@ from prefray.errors import PrefrayError, UpdateRefused
 from prefray.model.memory import LARGEST_PACK, OutOfMemory, Plan, is_out_of_memory
 from prefray.model.score import Scorer
 
-Work = Callable[[list[int], bool], Tensor]
+type Work = Callable[[list[int], bool], Tensor]
 """Scores the pairs with these indices. The flag is false for filler, which must weigh nothing."""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from prefray.cluster.actor import T, gather
+from prefray.cluster.actor import gather
 from prefray.cluster.team import Team
 from prefray.driver.online.contest import Contest
 from prefray.driver.online.panel import Panel
@@ -38,11 +38,11 @@ class Contested(Source):
         self.relay = Relay(trainers, self.teams["generator"], state.precision)
         self.give_way()
 
-    def patiently(self, work: Callable[[], T]) -> T:
+    def patiently[T](self, work: Callable[[], T]) -> T:
         """For long work that leaves the trainer idle, so that a signal can end it and save."""
         return self.awaited(self.waiter.submit(work))
 
-    def awaited(self, future: Future[T]) -> T:
+    def awaited[T](self, future: Future[T]) -> T:
         while not wait([future], timeout=0.2).done:
             self.session.signals.check()
         return future.result()

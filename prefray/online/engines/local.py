@@ -19,7 +19,7 @@ from prefray.online.engines.decode import Cached, Decoding, Uncached
 from prefray.online.engines.draw import draw
 from prefray.online.engines.tune import tune, widen_attention
 
-Start = Callable[[Sequence[Ids]], Decoding]
+type Start = Callable[[Sequence[Ids]], Decoding]
 PROMPT_STRIDE = 32
 CPU_CACHE_BYTES = 2 << 30
 GPU_CACHE_SHARE = 0.15

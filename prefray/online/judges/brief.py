@@ -20,7 +20,7 @@ from prefray.online.judges.function import Code, FunctionJudge, JudgeFunction
 from prefray.online.judges.llm import LlmJudge
 
 TRUSTED_HOSTS = ("api.openai.com", "localhost", "127.0.0.1", "::1")
-Brief = Callable[[Precision], Referee]
+type Brief = Callable[[Precision], Referee]
 """Makes the judge, in the process that is to hold it."""
 
 

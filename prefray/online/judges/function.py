@@ -13,7 +13,7 @@ from typing import Any
 from prefray.data.prompts import Prompt
 from prefray.errors import PrefrayError, explained
 
-JudgeFunction = Callable[..., Any]
+type JudgeFunction = Callable[..., Any]
 """`score(prompts, replies)` or `prefer(prompts, first, second)`, or a class that is called so."""
 EXTRAS: dict[str, Callable[[Prompt], Any]] = {
     "messages": lambda prompt: prompt.messages,

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from prefray.config import Config, load_config
 from prefray.storage import Folder, fetched
 
-Row = dict[str, Any]
-Item = TypeVar("Item")
+type Row = dict[str, Any]
 MOST_LINES = 4096
 SHOWN_SUSPECTS, SHOWN_SAMPLES = 20, 6
 LARGEST = 1e100
@@ -108,7 +107,7 @@ def sampled(found: Iterable[bytes]) -> Thinned:
     return Thinned(list(parsed(kept)), stride)
 
 
-def thinned(items: Iterable[Item], most: int) -> tuple[list[Item], int]:
+def thinned[Item](items: Iterable[Item], most: int) -> tuple[list[Item], int]:
     """In one pass: up to `most` evenly spaced items and then the last one, and their spacing."""
     kept: list[Item] = []
     stride, index = 1, 0

@@ -20,7 +20,7 @@ from prefray.driver.online.source import OnlineSource
 from prefray.driver.output import Output
 from prefray.errors import PrefrayError
 from tests.helpers import decoded, read_metrics, save_model, text_rows
-from tests.online.helpers import VLLM_SHAPE, letters, needs_vllm
+from tests.online.helpers import VLLM_SHAPE, letters
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = ("train.batch_size=4", "train.learning_rate=1e-2", "online.max_new_tokens=6")
@@ -221,7 +221,9 @@ def test_a_signal_saves_the_run_without_waiting_for_the_judge(config, tmp_path):
             id="zero3-lora",
         ),
         pytest.param(
-            "online.engine=vllm model.lora.rank=4 loss.type=rdpo", id="vllm-lora", marks=needs_vllm
+            "online.engine=vllm model.lora.rank=4 loss.type=rdpo",
+            id="vllm-lora",
+            marks=pytest.mark.vllm,
         ),
     ],
 )

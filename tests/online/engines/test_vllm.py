@@ -11,14 +11,10 @@ from prefray.online.engines.base import Request, Sampling
 from prefray.online.engines.vllm import VllmEngine
 from prefray.roles.generator import Generator
 from tests.helpers import make_model, save_model
-from tests.online.helpers import VLLM_SHAPE, ids_of, largest_error, needs_vllm, random_requests
+from tests.online.helpers import VLLM_SHAPE, ids_of, largest_error, random_requests
 
 OFTEN_ENDS = Sampling(stops=tuple(range(40)), temperature=0.8, top_p=0.95)
 REQUESTS = random_requests([200, 5], max_tokens=12)  # One is longer than a block of the cache.
-
-
-def real(test):
-    return pytest.mark.slow(needs_vllm(test))
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +36,7 @@ def update(generator, model):
     generator.call(Generator.update, buckets, 1).result()
 
 
-@real
+@pytest.mark.vllm
 def test_replies_end_at_a_stop_and_depend_on_their_seed_alone(generator):
     replies = generate(generator)
     samples = [sample for each in replies for sample in each]
@@ -51,7 +47,7 @@ def test_replies_end_at_a_stop_and_depend_on_their_seed_alone(generator):
     assert ids_of(generate(generator, [last])) == [ids_of(replies)[1][1:]]
 
 
-@real
+@pytest.mark.vllm
 def test_a_long_prompt_sampled_before_an_update_follows_the_new_weights(generator):
     new = make_model(seed=1, **VLLM_SHAPE)
     assert largest_error(new, REQUESTS, generate(generator)) > 0.5
@@ -59,7 +55,7 @@ def test_a_long_prompt_sampled_before_an_update_follows_the_new_weights(generato
     assert largest_error(new, REQUESTS, generate(generator)) < 1e-4
 
 
-@real
+@pytest.mark.vllm
 def test_it_wakes_with_an_update_in_which_only_the_tied_embedding_changed(generator):
     model = make_model(seed=2, **VLLM_SHAPE)
     update(generator, model)

@@ -20,7 +20,7 @@ from prefray.online.judges.llm import INSTRUCTIONS, quoted
 from prefray.online.verdict import Case
 from prefray.roles.judge import Judge
 from tests.helpers import make_model, make_tokenizer, system, user
-from tests.online.helpers import make_prompt, needs_vllm
+from tests.online.helpers import make_prompt
 
 KEY = "sk-not-for-logs"
 
@@ -155,8 +155,7 @@ def test_settings_that_the_endpoint_refuses_are_dropped(endpoint):
     assert {(request["max_tokens"], request["temperature"]) for request in requests} == {(9, 0)}
 
 
-@pytest.mark.slow
-@needs_vllm
+@pytest.mark.vllm
 def test_a_real_server_gives_the_models_own_odds(tmp_path, monkeypatch):
     tokenizer, model = make_tokenizer(), make_model(hidden_size=128).requires_grad_(False)
     letters = tokenizer.convert_tokens_to_ids(["A", "B"])
