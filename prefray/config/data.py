@@ -1,5 +1,6 @@
 """The `data` section."""
 
+import datetime
 import os
 from typing import Annotated, Any, Self
 
@@ -82,6 +83,8 @@ class DataConfig(Section):
     """The file's own names for prefray's columns."""
     chat_template: bool = False
     """Render plain strings and transcripts as a chat."""
+    date: datetime.date | None = None
+    """What a chat template sees as today, such as `2026-03-14`. By default, the run's first day."""
     max_length: Annotated[int, Field(ge=2)] = 1024
     """The most tokens of a prompt with one reply."""
     max_skipped: Share = 0.2

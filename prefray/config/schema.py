@@ -40,6 +40,8 @@ class ModelConfig(Section):
     """A branch, tag or commit on the hub."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    chat_template: Name | None = None
+    """A Jinja file, or a model to take the chat template from. It is exported with the model."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it. Master weights are always fp32."""
     lora: LoraConfig | None = None
