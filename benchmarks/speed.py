@@ -6,6 +6,7 @@ docs/performance.md gives the method.
 """
 
 import argparse
+import gc
 import itertools
 import json
 import multiprocessing
@@ -16,8 +17,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import prefray
 from prefray.cluster.actor import ALLOCATOR
@@ -28,18 +30,15 @@ from prefray.model.load import fastest_precision
 ON_GPU = torch.cuda.is_available()
 
 
-def arguments():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", nargs="+")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random-weights", action="store_true", help="use only the model's shape")
+def add_arguments(parser):
+    parser.add_argument("data", nargs="+", help="files or hub ids")
     parser.add_argument("--precision", choices=["bf16", "fp32"], default=fastest_precision())
     parser.add_argument("--batch", type=int, default=64 if ON_GPU else 8, help="pairs an update")
     parser.add_argument("--warmup", type=int, default=3 if ON_GPU else 2, help="untimed updates")
     parser.add_argument("--updates", type=int, default=8, help="timed updates")
-    parser.add_argument("--rounds", type=int, default=3, help="times that each side runs")
-    parser.add_argument("--no-compile", action="store_true", help="skip TRL with torch.compile")
-    return parser.parse_args()
+    parser.add_argument("--rounds", type=int, default=1, help="times that each side runs")
+    parser.add_argument("--compiled-peer", action="store_true", help="also time TRL compiled")
+    parser.add_argument("--warm-cache", action="store_true", help="also time prefray's second run")
 
 
 def config(options, data, folder):
@@ -83,9 +82,7 @@ def apart(function, *args):
 
 def tune_trl(options, batches):
     """For each kernel, double the micro-batch for as long as that is faster and fits."""
-    kernels = [{"attention": "sdpa"}, {"attention": "eager"}]
-    if ON_GPU:
-        kernels = [{}, {"use_liger_kernel": True}]
+    kernels = [{"use_liger_kernel": True}] if ON_GPU else [{}, {"attention": "eager"}]
     trials = []
     for kernel in kernels:
         last = float("inf")
@@ -93,13 +90,15 @@ def tune_trl(options, batches):
             setting = {**kernel, "micro_batch": size, "gradient_checkpointing": False}
             if options.batch % size:
                 break
+            gc.collect()
+            torch.cuda.empty_cache()
             try:
-                times = apart(run_trl, options, batches, setting)
-            except (torch.OutOfMemoryError, ImportError) as error:
-                print(f"TRL with {setting}: {error!r:.100}", flush=True)
+                times = run_trl(options, batches, setting)
+            except torch.OutOfMemoryError:
+                print(f"TRL with {setting} runs out of memory", flush=True)
                 break
             seconds = times[-1] - times[-2]
-            print(f"TRL with {setting}: {seconds:.1f} s for an update", flush=True)
+            print(f"TRL with {setting}: {seconds:.2f} s for an update", flush=True)
             trials.append((seconds, setting))
             if seconds > last:
                 break
@@ -107,52 +106,66 @@ def tune_trl(options, batches):
     return min(trials, key=lambda trial: trial[0])[1]
 
 
+def useful_flops(model, pairs):
+    """Six for each weight and token in the policy and two in the reference, each prompt once."""
+    with torch.device("meta"):
+        shape = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    replies, prompts = sum(sum(p.lengths) for p in pairs), sum(len(p.prompt) for p in pairs)
+    layers, head = shape.num_parameters(exclude_embeddings=True), shape.lm_head.weight.numel()
+    layers -= 0 if shape.config.tie_word_embeddings else head
+    return 8 * (layers * (prompts + replies) + head * replies)
+
+
 def compare(options, data):
+    """Print and return each side's speed on one data set."""
     updates = options.warmup + options.updates
     with tempfile.TemporaryDirectory() as folder:
         job = prepare_job(prefray.load_config(config(options, data, folder)))
         batches = [job.train.take(batch) for batch in itertools.islice(job.order, updates)]
-        tuned = tune_trl(options, batches[: options.warmup])
+    # The costliest batch decides what fits.
+    longest = max(batches, key=lambda b: sum(len(p.prompt) + max(p.lengths) for p in b))
+    tuned = apart(tune_trl, options, [longest] * 2)
     peers = {"TRL, tuned": tuned}
-    if not options.no_compile:
+    if options.compiled_peer:
         peers["TRL, tuned, compiled"] = tuned | {"torch_compile": True}
-    runs = {name: [] for name in (*peers, "prefray, cold cache", "prefray, warm cache")}
+    ours = ["prefray", *["prefray, warm cache"] * options.warm_cache]
+    runs = {name: [] for name in (*peers, *ours)}
     for _ in range(options.rounds):
         for name, setting in peers.items():
             runs[name].append(apart(run_trl, options, batches, setting))
         with tempfile.TemporaryDirectory() as folder:
-            for name in ("prefray, cold cache", "prefray, warm cache"):
+            for name in ours:
                 runs[name].append(apart(run_prefray, config(options, data, folder), updates))
 
     timed = [pair for batch in batches[options.warmup :] for pair in batch]
-    tokens = [
-        statistics.mean(x) for x in zip(*((len(p.prompt), *p.lengths) for p in timed), strict=True)
-    ]
-    print(f"\n{data}: mean tokens {[round(x) for x in tokens]}; TRL uses {json.dumps(tuned)}")
-    rates = {
-        name: [len(timed) / (times[-1] - times[options.warmup - 1]) for times in rounds]
-        for name, rounds in runs.items()
-    }
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    for name, rate in medians.items():
-        each = ", ".join(f"{value:.3f}" for value in rates[name])
-        ratios = " / ".join(f"{rate / medians[peer]:.2f}x" for peer in peers)
-        first = ", ".join(f"{times[0]:.0f}" for times in runs[name])
-        print(f"  {name:21} {rate:.3f} pairs/s ({each})  {ratios}  first update: {first} s")
+    tokens = np.mean([(len(pair.prompt), *pair.lengths) for pair in timed], axis=0).round().tolist()
+    flops, sides = useful_flops(options.model, timed), {}
+    print(f"\n{data}: mean tokens {tokens}; TRL uses {json.dumps(tuned)}")
+    for name, rounds in runs.items():
+        seconds = statistics.median(times[-1] - times[options.warmup - 1] for times in rounds)
+        sides[name] = side = {
+            "pairs_per_second": len(timed) / seconds,
+            "useful_tflops": flops / seconds / 1e12,
+            "first_update_seconds": statistics.median(times[0] for times in rounds),
+        }
+        side["over_tuned_trl"] = side["pairs_per_second"] / sides["TRL, tuned"]["pairs_per_second"]
+        print(f"  {name:21}", ", ".join(f"{key} {value:.4g}" for key, value in side.items()))
+    return {"data": Path(data).name, "mean_tokens": tokens, "trl_settings": tuned, "sides": sides}
+
+
+def prepare_environment():
+    """TRL gets the allocator settings that prefray gives its actors, and sends no telemetry."""
+    os.environ |= ALLOCATOR | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def main():
-    options = arguments()
-    # TRL gets the allocator settings that prefray gives its actors, and sends no telemetry.
-    os.environ |= ALLOCATOR | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        if options.random_weights:
-            shape = AutoConfig.from_pretrained(options.model)
-            AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
-            AutoTokenizer.from_pretrained(options.model).save_pretrained(folder)
-            options.model = folder
-        for data in options.data:
-            compare(options, data)
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_arguments(parser)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    prepare_environment()
+    for data in options.data:
+        compare(options, data)
 
 
 if __name__ == "__main__":

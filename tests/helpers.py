@@ -112,7 +112,7 @@ def own_logps(model, pairs):
     """Each sequence alone, through the model's own forward."""
 
     def one(pair, reply):
-        ids = torch.from_numpy(np.concatenate([pair.prompt, reply.ids])).long()
+        ids = torch.from_numpy(np.concatenate([pair.prompt, reply.ids])).long().to(model.device)
         logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0, len(pair.prompt) - 1 :]
         logps = logits.float().log_softmax(-1).gather(1, ids[len(pair.prompt) :, None])
         return logps[torch.from_numpy(reply.scored)].sum()

@@ -10,10 +10,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from prefray.model.blocked import BlockedAttention
+from prefray.model.flex import flex
 from prefray.model.pack import Segments
 
 NAME = "prefray"
-# Arguments with which a model changes the attention scores in ways that fused kernels cannot.
+# Arguments with which a model changes the attention scores in ways that flash cannot.
 SCORE_MODIFIERS = ("softcap", "s_aux")
 
 
@@ -57,24 +58,56 @@ def packed_attention(
     """Takes (1, heads, tokens, width) and returns (1, tokens, heads, width)."""
     if not isinstance(attention_mask, Causal):
         raise NotPackable("its attention mask is neither causal nor a sliding window")
-    query = query[0].transpose(0, 1)
-    key, value = (x[0].transpose(0, 1).index_select(0, segments.keys) for x in (key, value))
     modifiers = {name: options[name] for name in SCORE_MODIFIERS if options.get(name) is not None}
     window = attention_mask.window
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if not modifiers and has_flash(query, value):
+    kernel = choose_kernel(query, value, segments, window, bool(modifiers))
+    module.last_attention = kernel, torch.compiler.is_compiling()  # type: ignore[assignment]
+    if kernel == "flex":
+        return flex(query, key, value, segments, window, scale, **modifiers), None
+    query = query[0].transpose(0, 1)
+    key, value = (x[0].transpose(0, 1).index_select(0, segments.keys) for x in (key, value))
+    if kernel == "flash":
         output = flash(query, key, value, segments, window, scale)
-    elif not modifiers and has_blocked(query, segments, window):
+    elif kernel == "blocked":
         output = BlockedAttention.apply(query, key, value, segments, scale)
     else:
         output = by_segment(module, query, key, value, segments, window, scale, modifiers)
     return output[None], None
 
 
+def choose_kernel(
+    query: Tensor, value: Tensor, segments: Segments, window: int | None, modified: bool
+) -> str:
+    """The last two go segment by segment: `eager` is the model's own code."""
+    if not modified and has_flash(query, value):
+        return "flash"
+    if not modified and has_blocked(query, segments, window):
+        return "blocked"
+    if has_flex(query, modified):
+        return "flex"
+    return "eager" if modified else "sdpa"
+
+
+def last_attention(model: nn.Module) -> list[tuple[str, bool]]:
+    """For each layer: the kernel of its last call, and whether that ran in compiled code."""
+    return [vars(m)["last_attention"] for m in model.modules() if "last_attention" in vars(m)]
+
+
 def has_flash(query: Tensor, value: Tensor) -> bool:
     width = query.shape[-1]
     fits = width == value.shape[-1] and width <= 256 and width % 8 == 0
-    return query.is_cuda and query.dtype == torch.bfloat16 and fits
+    return query.is_cuda and query.dtype == torch.bfloat16 and fits and is_ampere_or_later()
+
+
+@torch.compiler.assume_constant_result
+def is_ampere_or_later() -> bool:
+    return torch.cuda.get_device_capability() >= (8, 0)
+
+
+def has_flex(query: Tensor, modified: bool) -> bool:
+    is_faster = modified or query.dtype == torch.bfloat16
+    return query.is_cuda and is_faster and torch.compiler.is_compiling()
 
 
 def has_blocked(query: Tensor, segments: Segments, window: int | None) -> bool:
@@ -137,8 +170,10 @@ def by_segment(
         else:
             square = q.shape[2] == k.shape[2] and (window is None or window >= k.shape[2])
             bias = None if square else causal_bias(q, k, window)
+            if q.is_cuda:  # There, only the quadratic kernel takes grouped heads in fp32.
+                k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
             output = scaled_dot_product_attention(
-                q, k, v, bias, is_causal=square, scale=scale, enable_gqa=True
+                q, k, v, bias, is_causal=square, scale=scale, enable_gqa=q.is_cpu
             ).transpose(1, 2)
         outputs.append(output)
     return torch.cat(outputs, dim=1)[0]

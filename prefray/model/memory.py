@@ -1,6 +1,5 @@
 """Derive the token budget, and whether to recompute activations, from the memory at hand."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -121,7 +120,9 @@ def token_bytes(model: PreTrainedModel, kept: float, width: int) -> TokenBytes:
 def free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info(device)[0]
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device.index)
+        return min(free, allowed - torch.cuda.memory_reserved(device))
     return min(psutil.virtual_memory().available, container_room(Path("/sys/fs/cgroup")))
 
 
@@ -133,11 +134,3 @@ def container_room(cgroup: Path) -> float:
     except (OSError, ValueError):  # No such file, or the word "max".
         return float("inf")
     return limit - int(used["anon"]) - int(used["shmem"])
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """The CPU's allocator, cuBLAS, Triton and NCCL have only words for it."""
-    words = re.search("can't allocate memory|out of memory|ALLOC_FAILED", str(error))
-    return bool(words and isinstance(error, RuntimeError)) or isinstance(
-        error, torch.OutOfMemoryError | MemoryError
-    )

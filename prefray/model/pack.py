@@ -25,7 +25,8 @@ class Segments:
     """Who attends to whom.
 
     The pack's tokens, in order, split into runs of queries. `keys` indexes each run's keys: the
-    tokens before it in its own sequence, then the run itself.
+    tokens before it in its own sequence, then the run itself. Put another way, a token is seen by
+    all from itself up to its entry in `ends`.
     """
 
     keys: Tensor
@@ -35,6 +36,8 @@ class Segments:
     key_starts: Tensor
     longest_query: int
     longest_key: int
+    ends: Tensor
+    positions: Tensor
 
     def to(self, device: torch.device) -> "Segments":
         moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
@@ -44,7 +47,6 @@ class Segments:
 @dataclass(frozen=True)
 class Pack:
     tokens: Tensor
-    positions: Tensor
     segments: Segments
     sources: Tensor
     """For each scored token, the place in the pack whose output predicts it."""
@@ -72,6 +74,10 @@ def pack(pairs: Sequence[Pair | Family], device: torch.device) -> Pack:
         positions.append(np.zeros(filler, int))
         keys.append(np.arange(end, end + filler))
 
+    ends = np.empty(end + filler, int)
+    for seen in keys:
+        ends[seen] = seen[-1] + 1
+
     def starts(lengths: list[int]) -> Tensor:
         return send([np.cumsum([0, *lengths])], device).int()
 
@@ -84,14 +90,19 @@ def pack(pairs: Sequence[Pair | Family], device: torch.device) -> Pack:
         key_starts=starts(key_lengths),
         longest_query=max(queries),
         longest_key=max(key_lengths),
+        ends=send([ends], device),
+        positions=send(positions, device),
     )
     in_order = send([sources[index] for index in range(len(rows))], device)
-    return Pack(send(tokens, device), send(positions, device), segments, in_order)
+    return Pack(send(tokens, device), segments, in_order)
 
 
 def send(parts: Sequence[NDArray[np.integer]], device: torch.device) -> Tensor:
     """Join index arrays on the device, without waiting for the work queued there."""
-    return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device, non_blocking=True)
+    joined = torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+    if device.type == "cuda" and torch.cuda.is_available():
+        joined = joined.pin_memory()
+    return joined.to(device, non_blocking=True)
 
 
 def spread(costs: Sequence[int], budget: int, ranks: int = 1) -> list[list[int]]:

@@ -2,7 +2,7 @@
 
 import copy
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from prefray.data.pairs import Pair, Reply
 from prefray.model import attention
 from prefray.model.attention import NotPackable
 from prefray.model.load import settle
+from prefray.model.oom import is_out_of_memory
 from prefray.model.score import PackedScorer, PlainScorer, Scorer, decoder_layers
 
 # Errors allowed, as shares of how much the probe's log-probabilities vary.
@@ -24,7 +25,21 @@ KEY_LIMITS = ("keep_window_size", "index_topk")
 
 
 class InFp32(TorchFunctionMode):
-    """Runs a bf16 model in fp32, one tensor at a time, so rounding cannot hide a difference."""
+    """Runs a bf16 model in fp32, one tensor at a time, so rounding cannot hide a difference.
+
+    That includes TF32, which NVIDIA's images turn on for every fp32 product.
+    """
+
+    def __enter__(self) -> Self:
+        self.before = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        products, torch.backends.cudnn.allow_tf32 = self.before
+        torch.set_float32_matmul_precision(products)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(tensor: Tensor) -> Tensor:
@@ -47,6 +62,8 @@ def choose_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, str 
     except NotPackable as error:
         reason = str(error)
     except Exception as error:  # Whatever the model's code makes of a pack, it has a plain path.
+        if is_out_of_memory(error):
+            raise
         reason = f"its code cannot take a pack ({error!r:.150})"
     model.set_attn_implementation(own_attention)
     if any(max_length > (getattr(text_config, name, None) or max_length) for name in KEY_LIMITS):

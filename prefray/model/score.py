@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from prefray.data.pairs import Family, Ids, Pair, Reply, families, shared_length
+from prefray.model.attention import last_attention
+from prefray.model.compile import Compiler
 from prefray.model.head import TargetLogps, split
 from prefray.model.pack import pack, send, spread
 
@@ -21,7 +23,18 @@ HEAD_CHUNK = {"cpu": 2048, "cuda": 4096}
 """Positions that go through the output head together."""
 
 
+class ScoringPath(NamedTuple):
+    """What a scorer has really run. The plain path has the model's own attention."""
+
+    attention: str = "plain"
+    layers: int = 0
+    compiled_layers: int = 0
+    compile_failure: str | None = None
+
+
 class Scorer(ABC):
+    """Turns pairs into log-probabilities with a model."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device: torch.device = model.device
@@ -66,14 +79,9 @@ class Scorer(ABC):
         packs = spread([cost - saved for _, cost in units], max(1, budget - saved), ranks)
         return [[index for unit in members for index in units[unit][0]] for members in packs]
 
-    def compile_layers(self) -> None:
-        """Call before `recompute_activations`, whose wrapper the compiler does not enter."""
-        # A layer that cannot be compiled, as on a host with no C compiler, runs as it is.
-        torch._dynamo.config.suppress_errors = True
-        # Rounding where uncompiled code rounds keeps the policy and the reference in step.
-        options: dict[str, Any] = {"emulate_precision_casts": True}
-        for layer in decoder_layers(self.model):
-            layer.forward = torch.compile(layer.forward, dynamic=True, options=options)
+    def path(self) -> ScoringPath:
+        """What the last call ran."""
+        return ScoringPath()
 
     def recompute_activations(self) -> None:
         """Keep only each layer's input from now on, and compute the rest again going backward."""
@@ -91,6 +99,20 @@ class PackedScorer(Scorer):
         super().__init__(model)
         self.decoder, self.head = split(model)
         self.chunks_head = chunks_head
+        self.target_logps: Callable[[Tensor, Tensor], Tensor] = TargetLogps.apply
+        self.compiler: Compiler | None = None
+
+    def compile(self) -> None:
+        """Call before `recompute_activations`, whose wrapper the compiler does not enter."""
+        self.compiler = Compiler()
+        for layer in decoder_layers(self.model):
+            layer.forward = self.compiler(layer.forward)
+        self.target_logps = self.compiler(fusable_target_logps, instead=TargetLogps.apply)
+
+    def path(self) -> ScoringPath:
+        kernels, compiled = zip(*last_attention(self.model), strict=True)
+        failure = self.compiler and self.compiler.failure
+        return ScoringPath(" and ".join(sorted(set(kernels))), len(kernels), sum(compiled), failure)
 
     def cost(self, pair: Pair | Family) -> int:
         first, *others = (reply.ids[:-1] for reply in pair.replies)
@@ -106,7 +128,7 @@ class PackedScorer(Scorer):
         tokens = packed.tokens[None]
         hidden = self.decoder(
             input_ids=tokens,
-            position_ids=packed.positions[None],
+            position_ids=packed.segments.positions[None],
             # With a mask given, transformers does not search the positions for sequences.
             attention_mask=torch.ones_like(tokens, dtype=torch.bool),
             use_cache=False,
@@ -123,7 +145,7 @@ class PackedScorer(Scorer):
 
     def through_head(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.head(inputs_embeds=hidden[None], use_cache=False).logits
-        return TargetLogps.apply(logits.squeeze(0), targets)
+        return self.target_logps(logits.squeeze(0), targets)
 
 
 class PlainScorer(Scorer):
@@ -176,6 +198,13 @@ class LockstepScorer(PlainScorer):
 
     def packs(self, pairs: Sequence[Pair], budget: int, ranks: int = 1) -> list[list[int]]:
         return super().packs(pairs, 1, ranks)
+
+
+def fusable_target_logps(logits: Tensor, targets: Tensor) -> Tensor:
+    """`TargetLogps`, written so that the compiler makes one pass over the logits each way."""
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    wide = logits.float()
+    return wide.where(is_target, 0).sum(1) - wide.logsumexp(1)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from prefray.data.pairs import Logps, Pair, families
 from prefray.errors import PrefrayError, UpdateRefused
-from prefray.model.memory import LARGEST_PACK, OutOfMemory, Plan, is_out_of_memory
-from prefray.model.score import Scorer
+from prefray.model.memory import LARGEST_PACK, OutOfMemory, Plan
+from prefray.model.oom import is_out_of_memory
+from prefray.model.score import PackedScorer, Scorer, ScoringPath
 
 type Work = Callable[[list[int], bool], Tensor]
 """Scores the pairs with these indices. The flag is false for filler, which must weigh nothing."""
@@ -30,9 +31,12 @@ class ScoringRole:
         """Why this model cannot take the fast path, or None if it does."""
         return self.why_plain
 
-    def follow(self, plan: Plan) -> None:
-        if self.scorer.device.type == "cuda" and self.why_plain is None:
-            self.scorer.compile_layers()
+    def path(self) -> ScoringPath:
+        return self.scorer.path()
+
+    def follow(self, plan: Plan, compile: bool = True) -> None:
+        if compile and self.scorer.device.type == "cuda" and isinstance(self.scorer, PackedScorer):
+            self.scorer.compile()
         self.adopt(plan)
 
     def adopt(self, plan: Plan) -> None:

@@ -97,8 +97,7 @@ def test_all_layers_and_packs_share_one_compiled_graph(flash_calls, recompute, m
         lambda f, options, **rest: compile_(f, backend="aot_eager", fullgraph=True, **rest),
     )
     scorer = choose_scorer(make_model("mistral"), 50)[0]
-    scorer.compile_layers()
-    torch._dynamo.config.suppress_errors = False
+    scorer.compile()
     if recompute:
         scorer.recompute_activations()
     counters.clear()
@@ -108,4 +107,5 @@ def test_all_layers_and_packs_share_one_compiled_graph(flash_calls, recompute, m
         [(50, 17, 8)],
     ]:
         assert_matches_own_forward(scorer, {}, random_pairs(lengths))
-    assert counters["stats"]["unique_graphs"] == 1
+    assert counters["stats"]["unique_graphs"] == 2  # The layer's and the head's.
+    assert scorer.path() == ("flash", 2, 2, None)

@@ -3,6 +3,7 @@ import torch
 
 from prefray.model import memory
 from prefray.model.memory import Plan, TokenBytes, choose_plan
+from prefray.model.oom import is_out_of_memory
 from prefray.model.probe import choose_scorer
 from tests.helpers import make_model
 
@@ -42,5 +43,5 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path, limit, 
 def test_a_real_failure_to_allocate_is_recognised():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(1 << 60, dtype=torch.uint8)
-    assert memory.is_out_of_memory(caught.value)
-    assert not memory.is_out_of_memory(RuntimeError("shapes differ"))
+    assert is_out_of_memory(caught.value)
+    assert not is_out_of_memory(RuntimeError("shapes differ"))

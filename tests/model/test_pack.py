@@ -9,7 +9,7 @@ from tests.helpers import make_pair
 def test_the_rejected_reply_branches_off_where_it_first_differs():
     packed = pack([make_pair([1, 2], [3, 4, 5, 9], [3, 6, 7, 9])], torch.device("cpu"))
     assert packed.tokens.tolist()[:7] == [1, 2, 3, 4, 5, 6, 7]
-    assert packed.positions.tolist()[:7] == [0, 1, 2, 3, 4, 3, 4]
+    assert packed.segments.positions.tolist()[:7] == [0, 1, 2, 3, 4, 3, 4]
     assert packed.segments.keys.tolist()[:10] == [0, 1, 2, 3, 4, 0, 1, 2, 5, 6]
     assert packed.sources.tolist() == [1, 2, 3, 4, 1, 2, 5, 6]
     assert len(packed.tokens) == ALIGNMENT
