@@ -17,6 +17,7 @@ from prefray.model.locate import Located
 from prefray.model.memory import TokenBytes, estimate_token_bytes, state_bytes
 from prefray.model.probe import choose_scorer, specimen
 from prefray.model.score import LockstepScorer, PackedScorer, Scorer, decoder_layers
+from prefray.model.weights import refuse_unmergeable
 from prefray.storage import Folder
 
 
@@ -31,7 +32,13 @@ class Policy:
 
     def adapted(self, model: PreTrainedModel) -> PreTrainedModel:
         lora.adapt(model, self.source, self.config.model.lora, self.config.seed)
+        if self.source.adapter and (self.merges or self.config.online):
+            refuse_unmergeable(model)
         return model
+
+    @property
+    def merges(self) -> bool:
+        return bool(self.config.model.lora and self.config.model.lora.merge)
 
     def coming_bytes(self, model: PreTrainedModel) -> int:
         return state_bytes(model, self.config.trainer, DTYPES[self.precision].itemsize).coming
@@ -43,6 +50,8 @@ class Step:
     divisor: float
     """The update's gradient is the sum over all packs of all ranks, divided by this."""
     max_norm: float | None
+    applies: bool = True
+    """If not, it only measures the gradient and drops it."""
 
     def clipping(self, norm: float) -> float:
         """What a gradient of this norm is further divided by."""

@@ -43,7 +43,7 @@ class Native(Backend):
             dist.all_reduce(squares)
         divisor = step.divisor / self.ranks  # FSDP2 takes the mean over ranks.
         norm = (squares.sqrt() / divisor).item()
-        if math.isfinite(norm):
+        if step.applies and math.isfinite(norm):
             aim(self.adamw, step.learning_rate, divisor * step.clipping(norm))
             self.adamw.step()
             self.refresh()
@@ -78,8 +78,15 @@ class Native(Backend):
         from torch.distributed.checkpoint.api import CheckpointException
 
         place: dict[str, Any] = {"checkpoint_id": folder}
-        if not isinstance(folder, Path) and action == "save":
-            place = {"storage_writer": FsspecWriter(str(folder), sync_files=False)}
+        if action == "save":
+            # The writer keeps a file's tensors in host memory until the file is complete.
+            each = {"single_file_per_rank": local_device().type == "cpu"}
+            writer = (
+                dcp.FileSystemWriter(folder, **each)
+                if isinstance(folder, Path)
+                else FsspecWriter(str(folder), sync_files=False, **each)
+            )
+            place = {"storage_writer": writer}
         elif not isinstance(folder, Path):
             place = {"storage_reader": FsspecReader(str(folder))}
         try:

@@ -41,8 +41,11 @@ def import_deepspeed() -> Any:
 
 def settings(policy: Policy) -> dict[str, Any]:
     trainer = policy.config.trainer
-    zero: dict[str, Any] = {"stage": trainer.zero_stage, "overlap_comm": False}
-    bucket = 1 << (26 if local_device().type == "cuda" else 22)
+    on_gpu = local_device().type == "cuda"
+    # As DeepSpeed would by default. A CPU has no second stream to communicate on.
+    overlaps = on_gpu and trainer.zero_stage == 3
+    zero: dict[str, Any] = {"stage": trainer.zero_stage, "overlap_comm": overlaps}
+    bucket = 1 << (26 if on_gpu else 22)
     zero |= {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
     if trainer.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
@@ -113,8 +116,9 @@ class Zero(Backend):
         """Divide and clip here, since the divisor is known only after the last pack."""
         step, norm = self.current, self.norm()
         aim(self.adamw, step.learning_rate, step.divisor / self.ranks * step.clipping(norm))
+        applies = step.applies and math.isfinite(norm)
         # With this set, the fused kernel changes nothing.
-        refused = self.adamw.grad_scale.new_tensor(not math.isfinite(norm))  # type: ignore[attr-defined]
+        refused = self.adamw.grad_scale.new_tensor(not applies)  # type: ignore[attr-defined]
         self.adamw.found_inf = refused  # type: ignore[attr-defined]
 
     def whole(self, name: str) -> Tensor:

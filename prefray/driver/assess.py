@@ -14,7 +14,8 @@ from prefray.config.online import GenerationConfig, OnlineConfig
 from prefray.data.order import in_order
 from prefray.data.pairs import Logps
 from prefray.data.pairset import PairSet
-from prefray.driver.evaluate import BATCH_PAIRS, pair_metrics
+from prefray.driver.evaluate import BATCH_PAIRS, pair_metrics, rounding_caveat
+from prefray.driver.identity import as_before
 from prefray.driver.job import Job, prepare_job
 from prefray.driver.models import refuse_other_vocabulary, saved_model
 from prefray.driver.online.contest import Contest
@@ -27,6 +28,7 @@ from prefray.model.locate import Located
 from prefray.model.objective import Guidance, Objective, Targets
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say, status
+from prefray.roles.exact import fits_in_fp32
 from prefray.roles.generator import Generator
 from prefray.storage import Folder
 
@@ -46,7 +48,7 @@ def evaluate(
         eval_data: A list of rows, a Dataset or a DataFrame, in place of `data.eval`.
         judge: A function or a class, in place of the config's judge.
     """
-    settings = load_config(config)
+    settings = as_recorded(load_config(config))
     if judge is not None and not settings.generation:
         settings = load_config(settings, ["eval.win_rate={}"])
     with saved_model(settings, model) as saved:
@@ -58,6 +60,12 @@ def evaluate(
             staff = Staff(job.config)
             measures = on_pairs(job, job.eval, saved, staff) if job.eval else {}
             return measures | (against_start(job, saved, staff) if job.generation else {})
+
+
+def as_recorded(config: Config) -> Config:
+    """With the hub's models at the commits that the run used."""
+    output = Output(config.output)
+    return as_before(config, output.recorded()[0]) if (output.folder / RECORD).exists() else config
 
 
 def held_out_job(config: Config, eval_data: Any, judge: JudgeFunction | None) -> Job:
@@ -90,20 +98,31 @@ def held_out_job(config: Config, eval_data: Any, judge: JudgeFunction | None) ->
 
 
 def on_pairs(job: Job, pairs: PairSet, saved: Located, staff: Staff) -> dict[str, Any]:
-    """Neither model needs an optimizer, so both take the reference's role, one after the other."""
+    """Neither model needs an optimizer, so both take the reference's role, one after the other.
+
+    They score in fp32, as an export is stored, unless there is no room for that.
+    """
     with staff.hire("reference" if job.reference else "trainer") as team:
+        room = max(1, team.request.gpus) if team.request.gpus else 1 / len(team.actors)
+        team.refuse_unseen(saved.folders + (job.reference or saved).folders, "the model")
+        models = filter(None, [saved, job.reference])
+        fits = gather([actor.run(fits_in_fp32, m, room) for m in models for actor in team.actors])
+        exact = job.config.model.model_copy(update={"precision": "fp32"})
+        config = job.config.model_copy(update={"model": exact}) if all(fits) else job.config
+        is_rounded = precision_for(config, team) == "bf16"
 
         def scores(model: Located) -> Logps:
-            become(team, model, job.config, job.longest_row)
+            become(team, model, config, job.longest_row)
             batches = in_order(pairs, BATCH_PAIRS * len(team.actors))
             return np.concatenate([score_shared(team, pairs.take(batch)) for batch in batches])
 
-        logps = scores(saved)
-        reference = scores(job.reference) if job.reference else np.zeros_like(logps)
+        logps = torch.from_numpy(scores(saved))
+        reference = scores(job.reference) if job.reference else np.zeros(logps.shape, np.float32)
     loss = job.config.loss
     noise = Output(job.config.output).summary().get("noise", {}) if loss.epsilon == "auto" else {}
     targets = Targets.of(pairs, reference, Guidance(loss.flip_rate(noise)))
-    return pair_metrics(Objective(loss), torch.from_numpy(logps), targets)
+    caveat = rounding_caveat(Objective(loss), logps, targets) if is_rounded else {}
+    return pair_metrics(Objective(loss), logps, targets) | caveat
 
 
 def against_start(job: Job, saved: Located, staff: Staff) -> dict[str, Any]:

@@ -22,6 +22,10 @@ def run_loop(session: Session, source: Source) -> None:
     session.signals.check()
     if state.evaluation is None:
         state.evaluation = evaluate(session, source)
+    elif state.step < session.job.steps and state.eval and "below_rounding" in state.evaluation:
+        # A callback ended the run, so its last evaluation was not known to be the final one.
+        others = {k: v for k, v in state.evaluation.items() if k != "below_rounding"}
+        state.evaluation = others | evaluate_pairs(session, state.eval, final=True)
 
 
 def update(session: Session, source: Source, batch: Batch) -> dict[str, Any]:
@@ -58,5 +62,6 @@ def conclude(session: Session, source: Source, line: dict[str, Any]) -> None:
 
 
 def evaluate(session: Session, source: Source) -> dict[str, Any]:
-    held_out = session.state.eval
-    return (evaluate_pairs(session, held_out) if held_out else {}) | source.evaluate()
+    state = session.state
+    final = state.stopped or state.step == session.job.steps
+    return (evaluate_pairs(session, state.eval, final) if state.eval else {}) | source.evaluate()

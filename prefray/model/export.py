@@ -1,6 +1,5 @@
 """Write a model for `from_pretrained`, a few layers at a time."""
 
-import copy
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -24,11 +23,16 @@ def as_stored(model: PreTrainedModel, weights: Weights) -> Weights:
 
 
 def write_model(
-    model: PreTrainedModel, groups: Iterable[Weights], folder: Folder, file_bytes: int
+    model: PreTrainedModel,
+    config: PreTrainedConfig,
+    groups: Iterable[Weights],
+    folder: Folder,
+    file_bytes: int,
 ) -> None:
+    """All in fp32: transformers takes the type of a file's first weight for that of the rest."""
     places: dict[str, str] = {}
     total = 0
-    on_cpu = ({name: weight.cpu() for name, weight in group.items()} for group in groups)
+    on_cpu = ({name: widened(weight.cpu()) for name, weight in group.items()} for group in groups)
     for number, (weights, last) in enumerate(bucketed(on_cpu, min(file_bytes, FILE_BYTES)), 1):
         name = "model.safetensors" if last and number == 1 else f"model-{number:05}.safetensors"
         stored = as_stored(model, weights)
@@ -38,9 +42,10 @@ def write_model(
         total += sum(weight.nbytes for weight in stored.values())
         stored.clear()
         weights.clear()
-    config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    config.dtype = config.get_text_config().dtype = torch.float32
+    for part in filter(None, [config, *(getattr(config, name) for name in config.sub_configs)]):
+        part.dtype = torch.float32
+        vars(part).pop("quantization_config", None)
     with staged(folder) as local:
         if number > 1:
             index = {"metadata": {"total_size": total}, "weight_map": places}
@@ -50,6 +55,10 @@ def write_model(
         config.save_pretrained(local)
         # Its own save_pretrained refuses settings that many published models have.
         model.generation_config.to_json_file(local / "generation_config.json")
+
+
+def widened(weight: Tensor) -> Tensor:
+    return weight.float() if weight.is_floating_point() else weight
 
 
 def save_weights(weights: Weights, path: Path) -> None:

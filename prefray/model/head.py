@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from prefray.model.towers import is_multimodal, language_decoder
+
 # Logits that are in fp32 at one time. On a CPU they should stay in the processor's cache.
 BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 27}
 
@@ -34,14 +36,16 @@ def split(model: PreTrainedModel) -> tuple[nn.Module, nn.Module]:
     The view shares the weights and runs the model's own forward, so every cap and scale around the
     output layer applies without prefray knowing of it.
     """
-    decoder = getattr(model.base_model, "decoder", model.base_model)
+    decoder = body = language_decoder(model)
+    if is_multimodal(model) and model.get_output_embeddings() not in model.base_model.modules():
+        body = model.base_model  # It only adds other media to the decoder's input.
 
     def without_decoder(module: nn.Module) -> nn.Module:
-        if module is decoder:
+        if module is body:
             return Given()
         view = copy.copy(module)
         view._modules = {
-            name: without_decoder(child) if decoder in child.modules() else child
+            name: without_decoder(child) if body in child.modules() else child
             for name, child in module.named_children()
         }
         return view

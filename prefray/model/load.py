@@ -1,16 +1,20 @@
 """Load a model's weights."""
 
+import copy
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
 from prefray.errors import PrefrayError, explained
-from prefray.model.locate import Located
+from prefray.model.locate import Located, embedding_rows
+from prefray.model.lora import base_name
+from prefray.model.towers import without_encoders
 
 type Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -28,17 +32,27 @@ def fastest_precision() -> Precision:
 
 
 def load(source: Located, precision: Precision) -> PreTrainedModel:
-    """The model on the CPU, in evaluation mode, which turns off every dropout."""
-    return read(source, dtype=DTYPES[precision])
+    """The language model on the CPU, in evaluation mode, which turns off every dropout.
+
+    Load it and move it to its device within `source.unchanged()`.
+    """
+    model = read(source, source.trained_class, dtype=DTYPES[precision], **dequantising(source))
+    return owned(without_encoders(model))
+
+
+def owned(model: PreTrainedModel) -> PreTrainedModel:
+    """Weights that are to stay on the CPU would otherwise follow any change to their file."""
+    if local_device().type == "cpu":
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
+    return model
 
 
 def mapped(source: Located, precision: Precision) -> PreTrainedModel:
     """Like `load`, but the weights stay in their files, in the files' type, until `settle`."""
     from accelerate import init_empty_weights  # Slow to import.
 
-    config = source.config()
-    config.dtype = None  # Then transformers goes by the files, and has nothing to convert.
-    model = read(source, dtype="auto", config=config)
+    model = without_encoders(read_mapped(source, precision, source.trained_class))
     # Buffers that the model computes must not be rounded to the files' type.
     with init_empty_weights(include_buffers=False):
         twin = skeleton(source, precision)
@@ -49,6 +63,31 @@ def mapped(source: Located, precision: Precision) -> PreTrainedModel:
     return model
 
 
+def read_mapped(source: Located, precision: Precision, kind: Any) -> PreTrainedModel:
+    if source.quantisation:
+        model = read(source, kind, dtype=DTYPES[precision], **dequantising(source))
+    else:
+        config = copy.deepcopy(source.stored_config)
+        config.dtype = None  # Then transformers goes by the files, and has nothing to convert.
+        model = read(source, kind, dtype="auto", config=config)
+    for name in source.adapter.shapes if source.adapter else []:
+        with suppress(AttributeError):  # The adapter's own copy may have more digits.
+            weight = model.get_parameter(base_name(name))
+            weight.data = weight.data.float()
+    return model
+
+
+def dequantising(source: Located) -> dict[str, Any]:
+    """On a GPU, transformers would keep the quantised weights, which have no gradient."""
+    if not source.quantisation:
+        return {}
+    config = copy.deepcopy(source.stored_config)
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            settings["dequantize"] = True
+    return {"config": config}
+
+
 def settle(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None:
     """Copy a mapped module's weights to this process's device, except any already sharded."""
     for weight in module.parameters():
@@ -56,27 +95,41 @@ def settle(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None
             dtype = trained if weight.requires_grad else frozen
             weight.data = weight.data.to(local_device(), dtype, copy=True)
     for buffer in module.buffers():
-        buffer.data = buffer.data.to(local_device())
+        buffer.data = buffer.data.to(local_device(), copy=True)
 
 
-def skeleton(source: Located, precision: Precision) -> PreTrainedModel:
-    return AutoModelForCausalLM.from_config(
+def skeleton(source: Located, precision: Precision, kind: Any = None) -> PreTrainedModel:
+    model = (kind or source.trained_class).from_config(
         source.config(), dtype=DTYPES[precision], trust_remote_code=source.trusted
     )
+    return without_encoders(model)
 
 
-def read(source: Located, kind: Any = AutoModelForCausalLM, **options: Any) -> PreTrainedModel:
+def read(source: Located, kind: Any, **options: Any) -> PreTrainedModel:
+    """The base model, in the shape that the source's adapter needs."""
     logging.disable_progress_bar()
     logging.set_verbosity_error()
     with explained(f"cannot load the weights of {source.name}", Exception):
         model, report = kind.from_pretrained(
             source.name, output_loading_info=True, **options, **source.options
         )
-    if missing := sorted(report["missing_keys"]):
+    shapes = source.adapter.shapes if source.adapter else {}
+    if missing := sorted(set(report["missing_keys"]) - set(map(base_name, shapes))):
         raise PrefrayError(
             f"{source.name} lacks {len(missing)} of the weights, such as {missing[0]}"
         )
+    if shapes and (rows := embedding_rows(model, shapes)):
+        resize_embeddings(model, rows)
     for module in model.modules():
         if type(module) is NewGELUActivation:  # The same formula, in one pass where it takes eight.
             module.forward = nn.GELU("tanh").forward
     return model.eval()
+
+
+@torch.no_grad()
+def resize_embeddings(model: PreTrainedModel, rows: int) -> None:
+    """New rows start at the mean of the others, alike in every role, until the adapter loads."""
+    if rows != (before := len(model.get_input_embeddings().weight)):
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for end in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+            end.weight[before:] = end.weight[:before].mean(0)

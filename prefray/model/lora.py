@@ -1,21 +1,21 @@
 """LoRA, through peft. The adapter goes into the model itself, so scoring needs no other code."""
 
-import copy
+import re
 import warnings
-from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from prefray.config import LoraConfig
 from prefray.errors import PrefrayError, explained
-from prefray.model.export import save_weights
+from prefray.model.export import Weights, save_weights
 from prefray.model.locate import Located
+from prefray.model.towers import freeze_towers, towers
 
 NAME = "default"
-BASE = "base_layer."
 
 
 def adapt(
@@ -30,9 +30,14 @@ def adapt(
         warnings.simplefilter("ignore")
         warnings.filterwarnings("error", "Found missing adapter keys")
         if found := source.adapter:
-            peft.PeftModel.from_pretrained(
-                model, found.name, is_trainable=True, revision=found.commit, torch_device="cpu"
-            )
+            place = {"is_trainable": True, "revision": found.commit, "torch_device": "cpu"}
+            adapted = peft.PeftModel.from_pretrained(model, found.name, **place)
+            trained = [weight for weight in model.parameters() if weight.requires_grad]
+            # peft has rounded the layers that the adapter replaces to the base's type.
+            if any(weight.dtype != torch.float32 for weight in trained):
+                for weight in trained:
+                    weight.data = weight.data.float()
+                adapted.load_adapter(found.name, NAME, **place)
         elif new:
             rank = new.rank or new.DEFAULT_RANK
             settings = peft.LoraConfig(
@@ -40,16 +45,22 @@ def adapt(
                 r=rank,
                 lora_alpha=new.alpha or 2 * rank,
                 target_modules=new.targets or "all-linear",
+                exclude_modules=pattern_of(towers(model)),
             )
             peft.get_peft_model(model, settings, revision=source.commit)
-            adapted = [
-                f".{name}" for name, part in model.named_modules() if hasattr(part, "lora_A")
-            ]
+            layers = [f".{name}" for name, part in model.named_modules() if hasattr(part, "lora_A")]
             for target in new.targets:  # peft is content if any one of them is there.
-                if not any(name.endswith(f".{target}") for name in adapted):
+                if not any(name.endswith(f".{target}") for name in layers):
                     raise PrefrayError(f"the model has no layer named {target}")
             randomise(model, seed)
-    model.eval()
+    freeze_towers(model.eval())
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise PrefrayError("the LoRA adapter has nothing in the language model")
+
+
+def pattern_of(paths: list[str]) -> str | None:
+    """Matches these modules and all within them."""
+    return rf"({'|'.join(map(re.escape, paths))})(\..*)?" if paths else None
 
 
 @torch.no_grad()
@@ -66,41 +77,29 @@ def is_adapted(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
 
 
-def refuse_unmergeable(model: PreTrainedModel) -> None:
-    for name, weight in model.named_parameters():
-        path, _, part = name.rpartition(".lora_")
-        if weight.requires_grad and not (
-            part in (f"A.{NAME}.weight", f"B.{NAME}.weight")
-            and type(model.get_submodule(path)).__name__ == "Linear"
-        ):
-            raise PrefrayError(
-                f"only plain LoRA on linear layers can be merged, for export or for generation,"
-                f" and this adapter has {name}"
-            )
+def base_name(name: str) -> str:
+    """What a weight was called before peft wrapped its layer."""
+    return re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name)
 
 
-def merged(model: PreTrainedModel, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whole layers' weights as the base model names them, with the adapter added in."""
-    result = {}
-    for name, weight in weights.items():
-        if name.endswith(f".{BASE}weight"):
-            path = name.removesuffix(f".{BASE}weight")
-            layer = model.get_submodule(path)
-            a, b = (weights[f"{path}.lora_{side}.{NAME}.weight"] for side in "AB")
-            change = layer.scaling[NAME] * b @ a
-            weight = weight + (change.T if layer.fan_in_fan_out else change)
-        if ".lora_" not in name:
-            result[name.replace(BASE, "")] = weight
-    return result
+def frozen_part(model: PreTrainedModel, adapter: Located) -> Weights:
+    """The weights of the base that an adapter replaces and does not train, such as embeddings."""
+    frozen = {n for n, w in model.named_parameters(remove_duplicate=False) if not w.requires_grad}
+    return {name: w.clone() for name, w in adapter.adapter_weights().items() if name in frozen}
 
 
-def save_adapter(model: PreTrainedModel, weights: Mapping[str, Tensor], folder: Path) -> None:
-    """Write the trained weights as peft does."""
+def adapter_weights(model: PreTrainedModel, weights: Weights) -> Weights:
+    """Those of the model's `weights` that peft would save, by the names that it gives them."""
     import peft
 
-    chosen = peft.get_peft_model_state_dict(model, dict(weights), save_embedding_layers=False)
-    named = {f"base_model.model.{name}": weight for name, weight in chosen.items()}
-    save_weights(named, folder / "adapter_model.safetensors")
-    settings = copy.copy(model.peft_config[NAME])
-    settings.inference_mode = True
+    first = {weight: name for name, weight in model.named_parameters()}
+    absent = torch.empty(0)  # peft insists on an entry for each of its modules.
+    named = model.named_parameters(remove_duplicate=False)
+    state = {name: weights.get(first[weight], absent) for name, weight in named}
+    chosen = peft.get_peft_model_state_dict(model, state, save_embedding_layers=False)
+    return {name: w.detach().clone() for name, w in chosen.items() if w is not absent}
+
+
+def save_adapter(weights: Weights, settings: Any, folder: Path) -> None:
+    save_weights(weights, folder / "adapter_model.safetensors")
     settings.save_pretrained(folder)

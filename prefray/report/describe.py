@@ -68,6 +68,8 @@ def eval_line(values: dict[str, Any], prefix: str = "") -> str:
             f"accuracy {percent(found['accuracy'])} and loss {found['loss']:.4f}"
             f" on {found['pairs']:,} held-out pairs"
         )
+    if found.get("below_rounding"):
+        parts.append("the model has moved too little for bf16 to measure this")
     if "win_rate" in found:
         rate, low, high = (percent(found[f"win_rate{end}"]) for end in ("", "_low", "_high"))
         parts.append(

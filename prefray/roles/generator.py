@@ -11,6 +11,8 @@ from prefray.model import lora
 from prefray.model.export import Weights
 from prefray.model.load import DTYPES, Precision, load, local_device
 from prefray.model.locate import Located
+from prefray.model.towers import renaming
+from prefray.model.weights import plain_weights, refuse_unmergeable
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
 from prefray.online.engines.local import TransformersEngine
 from prefray.online.engines.rounding import dithered
@@ -18,6 +20,8 @@ from prefray.online.engines.vllm import VllmEngine
 
 
 class Generator:
+    """Holds an engine, and keeps its weights up to date."""
+
     def __init__(
         self,
         model: Located,
@@ -27,12 +31,13 @@ class Generator:
         gpu_room: float | None = None,
     ) -> None:
         """On a GPU that other roles use too, `gpu_room` is the share of it that they leave."""
-        self.precision, self.engine_name = precision, choose_engine(config)
+        self.precision, self.engine_name = precision, choose_engine(config, model)
         self.engine: Engine
-        if self.engine_name == "vllm":
-            self.engine = VllmEngine(model, precision, max_length, config, gpu_room)
-        else:
-            self.engine = TransformersEngine(load(model, precision).to(local_device()))
+        with model.unchanged():
+            if self.engine_name == "vllm":
+                self.engine = VllmEngine(model, precision, max_length, config, gpu_room)
+            else:
+                self.engine = TransformersEngine(load(model, precision).to(local_device()))
         if model.adapter:
             self.read(model)
 
@@ -46,23 +51,25 @@ class Generator:
     @torch.no_grad()
     def read(self, source: Located) -> None:
         """Take the weights of a saved model or adapter, of the same shape."""
-        model = load(source, self.precision)
-        lora.adapt(model, source)
-        weights = model.state_dict()
-        if source.adapter:
-            lora.refuse_unmergeable(model)
-            weights = dithered(lora.merged(model, weights), DTYPES[self.precision])
-        self.update([weights], 0)
+        with source.unchanged():
+            model = load(source, self.precision)
+            lora.adapt(model, source)
+            groups = plain_weights(model)
+            if source.adapter:
+                refuse_unmergeable(model)
+                groups = (dithered(group, DTYPES[self.precision]) for group in groups)
+            renamed = renaming(model, self.engine.model)
+            self.update(({renamed(name): w for name, w in group.items()} for group in groups), 0)
 
     def rest(self) -> None:
         """Leave the GPU to the trainer. It needs an update before it can generate again."""
         self.engine.rest()
 
 
-def choose_engine(config: GenerationConfig) -> str:
+def choose_engine(config: GenerationConfig, model: Located) -> str:
     if config.engine == "vllm" or config.tensor_parallel > 1 or config.gpu_memory:
         if not find_spec("vllm"):
             raise needs_extra("vllm", "the vllm engine")
         return "vllm"
     suits_vllm = config.engine == "auto" and torch.cuda.is_available() and find_spec("vllm")
-    return "vllm" if suits_vllm else "transformers"
+    return "vllm" if suits_vllm and not model.quantisation else "transformers"

@@ -11,15 +11,18 @@ from prefray.roles.role import ScoringRole
 
 
 class Reference(ScoringRole):
+    """Scores pairs with a model that never changes."""
+
     def __init__(
         self, source: Located, precision: Precision, max_length: int, gpus: int = 1
     ) -> None:
-        model = load(source, precision)
-        if source.adapter:  # Not merged, so that it rounds as the policy does.
-            lora.adapt(model, source)
-            for weight in model.parameters():
-                if weight.requires_grad:
-                    weight.data = weight.data.to(DTYPES[precision])
-        devices = [torch.device("cuda", index) for index in range(gpus)]
-        span(model.requires_grad_(False), devices if gpus > 1 else [local_device()])
+        with source.unchanged():
+            model = load(source, precision)
+            if source.adapter:  # Not merged, so that it rounds as the policy does.
+                lora.adapt(model, source)
+                for weight in model.parameters():
+                    if weight.requires_grad:
+                        weight.data = weight.data.to(DTYPES[precision])
+            devices = [torch.device("cuda", index) for index in range(gpus)]
+            span(model.requires_grad_(False), devices if gpus > 1 else [local_device()])
         super().__init__(*choose_scorer(model, max_length))

@@ -19,14 +19,15 @@ from prefray.data.pairs import Logps, Pair
 from prefray.errors import PrefrayError, UpdateRefused, explained, name_rows
 from prefray.losses import LossFunction
 from prefray.model import lora
-from prefray.model.export import FILE_BYTES, Weights, write_model
+from prefray.model.export import Weights
+from prefray.model.exporter import Exporter
 from prefray.model.load import Precision
 from prefray.model.locate import Located
 from prefray.model.memory import Plan, choose_plan, free_bytes
 from prefray.model.objective import UNGUIDED, Guidance, Objective, Targets
-from prefray.model.score import decoder_layers
+from prefray.model.weights import plain_weights
 from prefray.roles.role import ScoringRole
-from prefray.storage import Folder, staged
+from prefray.storage import Folder
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,20 @@ class Trainer(ScoringRole):
         loss: LossFunction | None = None,
     ) -> None:
         self.config, self.objective, self.updates = config, Objective(config.loss, loss), 0
-        policy = Policy(model, precision, max_length, config)
+        self.policy = policy = Policy(model, precision, max_length, config)
         self.backend: Backend
-        if config.trainer.is_distributed:
-            self.rank, self.ranks, self.retries = dist.get_rank(), dist.get_world_size(), False
-            self.backend = Zero(policy) if config.trainer.backend == "deepspeed" else Fsdp(policy)
-        else:
-            self.backend = Single(policy)
+        with model.unchanged():
+            if config.trainer.is_distributed:
+                self.rank, self.ranks, self.retries = dist.get_rank(), dist.get_world_size(), False
+                sharded = Zero if config.trainer.backend == "deepspeed" else Fsdp
+                self.backend = sharded(policy)
+            else:
+                self.backend = Single(policy)
+            self.model, self.forward = self.backend.model, self.backend.forward
+            self.as_adapter = lora.is_adapted(self.model) and not policy.merges
+            if self.rank == 0:
+                self.exporter = Exporter(self.model, model, precision, self.as_adapter)
         super().__init__(self.backend.scorer, self.backend.why_plain)
-        self.model, self.forward = self.backend.model, self.backend.forward
-        self.merges = bool(config.model.lora and config.model.lora.merge)
-        if lora.is_adapted(self.model) and (self.merges or config.online):
-            lora.refuse_unmergeable(self.model)
 
     def plan(self, longest_pair: int, sharers: int = 1) -> Plan:
         """Fit the packs to the memory that is free now, which `sharers` ranks draw on."""
@@ -90,15 +93,7 @@ class Trainer(ScoringRole):
         # Only a user's loss could draw random numbers. This way they need no saving.
         torch.manual_seed(hash((self.config.seed, self.updates, self.rank)))
 
-        self.forget_gradient()  # An update that failed half way leaves one.
-
-        def work(members: list[int], counts: bool) -> Tensor:
-            logps = self.forward([pairs[index] for index in members])
-            terms = self.objective.terms(logps, targets.take(members, logps.device))
-            self.backend.backward(terms.sum() * counts)
-            return logps.detach()
-
-        logps = self.by_pack(pairs, work)
+        logps = self.accumulate(pairs, targets)
         terms = self.objective.terms(logps, targets)
         loss, divisor = self.objective.reduce(terms, targets)
         if not math.isfinite(loss):
@@ -106,9 +101,7 @@ class Trainer(ScoringRole):
         with explained("the optimizer's state does not fit", torch.OutOfMemoryError):
             norm = self.backend.step(Step(learning_rate, divisor, self.config.train.max_grad_norm))
         if not math.isfinite(norm):
-            broken = [p.row for p, term in zip(pairs, terms, strict=True) if not term.isfinite()]
-            rows = name_rows(broken or [pair.row for pair in pairs])
-            raise UpdateRefused(f"the {'loss' if broken else 'gradient'} is not finite on {rows}")
+            raise UpdateRefused(self.blame(pairs, targets, terms))
         self.updates += 1
         return Update(
             {"loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
@@ -117,6 +110,34 @@ class Trainer(ScoringRole):
             self.objective.compare(logps, targets).margin.numpy(),
             Plan(self.tokens_per_pack, self.scorer.recomputes),
         )
+
+    def accumulate(self, pairs: Sequence[Pair], targets: Targets) -> Tensor:
+        """Compute the gradient, and return the pairs' scores."""
+        self.forget_gradient()  # An update that failed half way leaves one.
+
+        def work(members: list[int], counts: bool) -> Tensor:
+            logps = self.forward([pairs[index] for index in members])
+            terms = self.objective.terms(logps, targets.take(members, logps.device))
+            self.backend.backward(terms.sum() * counts)
+            return logps.detach()
+
+        return self.by_pack(pairs, work)
+
+    def blame(self, pairs: Sequence[Pair], targets: Targets, terms: Tensor) -> str:
+        """Name the rows that are not finite by themselves: in a pack, a NaN spreads to others."""
+        suspects = (~terms.isfinite()).nonzero()[:, 0].tolist()
+        culprits = set()
+        for index in suspects or range(len(pairs)):
+            own = targets.take([index], terms.device)
+            term = self.objective.terms(self.accumulate([pairs[index]], own), own)
+            norm = self.backend.step(Step(0.0, 1.0, None, applies=False))
+            if not math.isfinite(term.item() if suspects else norm):
+                culprits.add(pairs[index].row)
+        fault = f"the {'loss' if suspects else 'gradient'} is not finite"
+        if culprits:
+            return f"{fault} on {name_rows(list(culprits))}"
+        rows = name_rows(list({pair.row for pair in pairs}))
+        return f"{fault} on {rows} together, but on none alone"
 
     def economise(self, failed: Sequence[Pair]) -> None:
         self.forget_gradient()
@@ -132,35 +153,18 @@ class Trainer(ScoringRole):
 
         Names are those of the model in memory, and a tied weight comes once.
         """
-        layers = set(decoder_layers(self.model))
-        prefixes = [f"{name}." for name, module in self.model.named_modules() if module in layers]
-        buffers = {
-            f"{path}.{name}".lstrip("."): buffer
-            for path, module in self.model.named_modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        }
-        groups: dict[str, list[str]] = {}
-        for name in (*(name for name, _ in self.model.named_parameters()), *buffers):
-            owner = name.partition(f".{lora.BASE}")[0].partition(".lora_")[0]
-            groups.setdefault(next(filter(name.startswith, prefixes), owner), []).append(name)
-        for names in groups.values():
-            weights = {n: buffers[n] if n in buffers else self.backend.whole(n) for n in names}
-            yield lora.merged(self.model, weights) if lora.is_adapted(self.model) else weights
+        return plain_weights(self.model, self.backend.whole)
 
     def export(self, folder: Folder) -> None:
         """Save the master weights: bf16 would round away most of a short run's movement."""
         with explained(f"cannot write the model to {folder}", Exception):
-            if lora.is_adapted(self.model) and not self.merges:
+            if self.as_adapter:
                 names = [name for name, w in self.model.named_parameters() if w.requires_grad]
                 weights = {name: self.backend.whole(name).cpu() for name in names}
                 if self.rank == 0:
-                    with staged(folder) as local:
-                        lora.save_adapter(self.model, weights, local)
+                    self.exporter.write_adapter(weights, folder)
             elif self.rank == 0:
-                size = sum(getattr(w, "ds_numel", w.numel()) for w in self.model.parameters())
-                shard = 4 * size // self.ranks if self.ranks > 1 else FILE_BYTES
-                write_model(self.model, self.named_weights(), folder, shard)
+                self.exporter.write_model(self.backend.whole, folder, self.ranks)
             else:
                 deque(self.named_weights(), maxlen=0)
 

@@ -18,8 +18,10 @@ from prefray.config import RoleConfig
 from prefray.errors import UpdateRefused
 from prefray.model.locate import locate
 from prefray.model.memory import Plan
+from prefray.roles import exact
 from prefray.roles.trainer import Trainer
 from tests.helpers import make_model, own_logps, random_pairs, relative_error, save_model
+from tests.roles.starts import loaded, save_start
 
 pytestmark = pytest.mark.slow
 LENGTHS = [(9, 5, 7), (3, 8, 2), (12, 1, 6), (5, 9, 9), (2, 4, 11), (40, 30, 3), (4, 2, 2)]
@@ -179,6 +181,37 @@ def test_an_export_gives_the_trainers_scores(trainer, tmp_path, backend, lora):
     np.testing.assert_allclose(
         own_logps(loaded, PAIRS).detach(), sharded(Trainer.score, PAIRS), 1e-5
     )
+
+
+@split_weights
+@pytest.mark.parametrize(
+    ("kind", "lora"),
+    [
+        *((kind, "") for kind in ("gemma3", "qwen3_5", "added-tokens", "saved-embeddings")),
+        *((kind, "model.lora.merge=true") for kind in ("mistral3-adapter", "trained-tokens")),
+        ("tied", "model.lora.targets=[lm_head] model.lora.merge=true"),
+    ],
+)
+def test_every_kind_of_start_exports_what_was_trained(trainer, tmp_path, backend, kind, lora):
+    start, auto = save_start(tmp_path, kind)
+    plain = trainer(0, f"{lora} model.name={start}")
+    sharded = trainer(2, f"{backend} {lora} model.name={start}")
+    assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-3)
+    sharded(Trainer.export, tmp_path / "out")
+    exported = own_logps(loaded(tmp_path / "out", auto, kind), PAIRS).detach()
+    np.testing.assert_allclose(exported, sharded(Trainer.score, PAIRS), 1e-5)
+
+
+@split_weights
+@pytest.mark.parametrize("lora", ["", LORA, f"{LORA} model.lora.merge=true"])
+def test_ranks_in_bf16_can_score_as_their_export_does(trainer, model, tmp_path, backend, lora):
+    sharded = trainer(2, f"{backend} {lora}", "bf16")
+    updates(sharded, 1e-3)
+    sharded(Trainer.export, tmp_path / "out")
+    exported = own_logps(loaded(tmp_path / "out", AutoModelForCausalLM), PAIRS).detach()
+    assert sharded(exact.hold, locate(str(model)), True)
+    for count in (7, 1):
+        np.testing.assert_allclose(sharded(exact.score, PAIRS[:count]), exported[:count], 1e-5)
 
 
 @every_backend

@@ -1,15 +1,28 @@
 import json
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import prefray
 from prefray.cli import app
-from prefray.driver.assess import held_out_job
+from prefray.driver.assess import as_recorded, held_out_job
+from prefray.driver.evaluate import rounding_caveat
 from prefray.driver.job import prepare_job
 from prefray.driver.output import Output
 from prefray.errors import PrefrayError
-from tests.helpers import text_rows, write_jsonl
+from prefray.model.objective import Objective, Targets
+from prefray.report.describe import eval_line
+from tests.helpers import (
+    make_model,
+    own_logps,
+    prepare,
+    random_pairs,
+    read_metrics,
+    text_rows,
+    write_jsonl,
+)
 from tests.online.helpers import letters
 
 JUDGE = "def sings(prompts, replies): return [reply.count('s') for reply in replies]"
@@ -47,6 +60,44 @@ def test_eval_holds_out_what_an_offline_run_held_out_though_it_skipped_a_row(
         job = held_out_job(config(*split, section), None, letters)
     expected = run.eval.column("row").tolist()
     assert job.eval.column("row").tolist() == [p.row for p in job.generation.held_out] == expected
+
+
+@pytest.mark.usefixtures("cluster")
+def test_a_short_run_in_bf16_reports_what_its_export_scores(config, tmp_path):
+    rows = text_rows(24, seed=1)
+    settings = config(
+        *("model.precision=bf16", "train.batch_size=4", "train.learning_rate=2e-6", "eval.every=2"),
+        f"data.train={write_jsonl(tmp_path / 'pairs.jsonl', text_rows(16))}",
+        f"data.eval={write_jsonl(tmp_path / 'held.jsonl', rows)}",
+    )
+    result, pairs = prefray.train(settings), list(prepare(rows)[0])
+    with torch.no_grad():
+        exported = AutoModelForCausalLM.from_pretrained(result.model_path)
+        ratios = own_logps(exported, pairs) - own_logps(make_model(), pairs)
+    margins = 0.1 * (ratios[:, 0] - ratios[:, 1])
+    for found in (result.summary["eval"], prefray.evaluate(settings)):
+        assert found["accuracy"] == pytest.approx((margins > 0).double().mean().item())
+        assert found["rewards/margins"] == pytest.approx(margins.mean().item(), rel=0.01)
+        assert "below_rounding" not in found
+    assert "moved too little" in eval_line(read_metrics(tmp_path / "output")[1], "eval/")
+
+
+@pytest.mark.parametrize(("movement", "below"), [(0, True), (0.05, True), (5, False)])
+def test_margins_that_bf16_cannot_measure_are_marked(config, movement, below):
+    reference = torch.full((3, 2), -40.0)
+    targets = Targets.of(random_pairs([(4, 20, 30)] * 3), reference.numpy())
+    logps = reference + torch.tensor([movement, 0])
+    assert rounding_caveat(Objective(config().loss), logps, targets) == {"below_rounding": below}
+
+
+def test_eval_takes_the_commits_that_the_run_recorded(config, tmp_path):
+    names = ("model.name=some/policy", "reference.name=some/reference")
+    output = Output(str(tmp_path / "output"))
+    with output.opened():
+        output.record(config(*names, "model.revision=abc", "reference.revision=def"), {})
+        found, asked = as_recorded(config(*names)), as_recorded(config(*names, "model.revision=v2"))
+    assert (found.model.revision, found.reference.revision) == ("abc", "def")
+    assert asked.model.revision == "v2"
 
 
 def test_eval_says_what_it_lacks(config, model):

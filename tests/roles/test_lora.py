@@ -78,7 +78,7 @@ def test_merging_gives_what_peft_merges(config, tmp_path, family, shape):
 
 
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}])
-def test_other_kinds_of_adapter_train_and_export_but_do_not_merge(config, model, tmp_path, options):
+def test_other_kinds_of_adapter_train_and_export(config, model, tmp_path, options):
     save_adapter(model, tmp_path / "adapter", **options)
     trainer, reference = roles(config(f"model.name={tmp_path / 'adapter'}"))
     trainer.step(PAIRS, reference.score(PAIRS), 1e-2)
@@ -87,7 +87,11 @@ def test_other_kinds_of_adapter_train_and_export_but_do_not_merge(config, model,
         AutoModelForCausalLM.from_pretrained(model), tmp_path / "out"
     )
     np.testing.assert_allclose(own_logps(loaded, PAIRS).detach(), trainer.score(PAIRS), 1e-5)
-    with pytest.raises(PrefrayError, match="only plain LoRA"):
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused_before_it_trains(config, model, tmp_path):
+    save_adapter(model, tmp_path / "adapter", alora_invocation_tokens=[5], task_type="CAUSAL_LM")
+    with pytest.raises(PrefrayError, match="this adapter cannot be merged"):
         roles(config(f"model.name={tmp_path / 'adapter'}", "model.lora.merge=true"))
 
 

@@ -150,6 +150,32 @@ def test_a_non_finite_loss_names_its_rows_and_leaves_the_weights(trainer):
     assert math.isfinite(role.step(PAIRS, REFERENCE, 1e-3).metrics["grad_norm"])
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+@pytest.mark.parametrize("row", [0, 3, 6])
+def test_a_nan_is_not_blamed_on_its_neighbours_in_a_pack(trainer, precision, fault, row):
+    role, marker = trainer(precision=precision), 2
+    pairs = [
+        replace(p, prompt=np.insert(p.prompt, 1, marker)) if p.row == row else p for p in PAIRS
+    ]
+
+    def spoil(_, inputs, output):
+        scale = torch.where(inputs[0] == marker, math.nan, 1.0)[..., None].to(output.dtype)
+        if fault == "loss":
+            return output * scale
+        output.register_hook(lambda gradient: gradient * scale)
+
+    role.model.get_input_embeddings().register_forward_hook(spoil)
+    with pytest.raises(UpdateRefused, match=rf"{fault} is not finite on row {row}$"):
+        role.step(pairs, REFERENCE, 1e-3)
+    assert torch.equal(masters(role), weights(make_model()))
+    others = [index for index in range(len(PAIRS)) if index != row]
+    arguments = ([PAIRS[index] for index in others], REFERENCE[others], 1e-3)
+    untouched = trainer(precision=precision)
+    assert role.step(*arguments).metrics == untouched.step(*arguments).metrics
+    assert torch.equal(masters(role), masters(untouched))
+
+
 def test_a_non_finite_gradient_leaves_the_weights(trainer):
     role = trainer(loss=lambda c: (c.h * 0).sqrt())
     with pytest.raises(UpdateRefused, match="gradient is not finite on rows 0, 1"):

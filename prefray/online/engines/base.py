@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from transformers import PreTrainedModel
 
 from prefray.data.pairs import Ids, Reply
 from prefray.model.export import Weights
@@ -40,6 +41,11 @@ class Sampling:
 
 
 class Engine(ABC):
+    """Samples replies from weights that can be replaced."""
+
+    model: PreTrainedModel
+    """Has the names by which `update` takes the weights."""
+
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
         """For each request, a reply for each of its seeds."""

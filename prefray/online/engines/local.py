@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from prefray.data.pairs import Ids
@@ -28,8 +29,11 @@ IDLE_SHARE = 1 / 8
 
 
 class TransformersEngine(Engine):
+    """Samples with the model's own code, on any device."""
+
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.start = model, fastest_decoding(model)
+        self.as_loaded = dict(model.named_parameters(remove_duplicate=False))
         tune(model)
         trial = [Request(np.zeros(2, np.int32), 2, [0])]
         widen_attention(model, partial(write, self.start, trial, Sampling(())))
@@ -45,11 +49,17 @@ class TransformersEngine(Engine):
 
     @torch.no_grad()
     def update(self, buckets: Iterable[Weights], version: int) -> None:
+        for name, weight in self.as_loaded.items():  # Tie again what the last update untied.
+            assign(self.model, name, weight)
         own = self.model.state_dict(keep_vars=True)
         stale = {weight: name for name, weight in self.model.named_parameters()}
+        written: set[Tensor] = set()
         for bucket in buckets:
             for name, weight in bucket.items():
-                own[name].copy_(weight)
+                if own[name] in written:  # It was tied, and an adapter has changed one of its uses.
+                    own[name] = nn.Parameter(torch.empty_like(own[name]), requires_grad=False)
+                    assign(self.model, name, own[name])
+                written.add(own[name].copy_(weight))
                 stale.pop(own[name], None)
         if stale:
             raise PrefrayError(f"the weights of version {version} lack {min(stale.values())}")
@@ -57,6 +67,11 @@ class TransformersEngine(Engine):
 
     def rest(self) -> None:
         torch.cuda.empty_cache()
+
+
+def assign(model: nn.Module, name: str, weight: Tensor) -> None:
+    path, _, part = name.rpartition(".")
+    setattr(model.get_submodule(path), part, weight)
 
 
 @torch.inference_mode()

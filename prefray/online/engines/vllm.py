@@ -12,9 +12,12 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from prefray.config.online import GenerationConfig
 from prefray.errors import Lost, PrefrayError, explained
+from prefray.model import lora
 from prefray.model.export import Weights, as_stored
 from prefray.model.load import DTYPES, Precision, skeleton
 from prefray.model.locate import Located
+from prefray.model.towers import is_within, path_of, renaming, towers
+from prefray.model.weights import is_tied, unties
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
 
 SETTINGS = {
@@ -28,7 +31,9 @@ CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty list for GPUs that are yet to come.
 }
 CPU_CACHE_BYTES = 1 << 30
-OWN_GPU, SHARED_GPU = 0.85, 0.3
+OWN_GPU = 0.85
+SHARED_CACHE = 0.25
+"""The share of a GPU that vLLM takes besides its weights, where other roles use that GPU too."""
 
 
 @contextmanager
@@ -43,6 +48,8 @@ def parts_needed() -> Iterator[None]:
 
 
 class VllmEngine(Engine):
+    """Samples with vLLM, in this process."""
+
     def __init__(
         self,
         model: Located,
@@ -54,21 +61,29 @@ class VllmEngine(Engine):
         on_gpu, self.parts = torch.cuda.is_available(), config.tensor_parallel
         if self.parts > 1 and not on_gpu:
             raise PrefrayError("tensor_parallel needs GPUs, and the generator has none")
+        if model.quantisation:
+            raise PrefrayError(
+                f"vLLM would keep the weights of {model.name} quantised, and the trainer's are not;"
+                " set engine: transformers"
+            )
         with torch.device("meta"):
-            self.skeleton = skeleton(model, precision)
-        if not on_gpu and any(".experts." in name for name in self.skeleton.state_dict()):
+            self.model = skeleton(model, precision)
+            self.whole = skeleton(model, precision, model.whole_class)
+        lora.adapt(self.model, model)
+        self.tied = is_tied(self.model) and not unties(self.model)
+        if not on_gpu and any(".experts." in name for name in self.model.state_dict()):
             raise PrefrayError(  # It lays out the experts' weights only when it first loads them.
                 "on a CPU, vLLM gives wrong results once a mixture of experts has been updated;"
                 " set engine: transformers"
             )
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.update(SETTINGS if on_gpu else SETTINGS | CPU_SETTINGS)
-        share = OWN_GPU if gpu_room is None else min(SHARED_GPU, OWN_GPU * gpu_room)
-        hardware: dict[str, Any] = {
-            "gpu_memory_utilization": config.gpu_memory or share,
-            "enable_sleep_mode": gpu_room is not None,
-        }
-        if not on_gpu:
+        hardware: dict[str, Any] = {"enable_sleep_mode": gpu_room is not None}
+        if on_gpu:
+            size = self.model.num_parameters() * DTYPES[precision].itemsize / self.parts
+            weights = size / torch.cuda.get_device_properties(0).total_memory
+            hardware["gpu_memory_utilization"] = config.gpu_memory or gpu_share(weights, gpu_room)
+        else:
             hardware = {
                 "gpu_memory_utilization": 0.1,  # There it is a share of the RAM, that must be free.
                 "kv_cache_memory_bytes": CPU_CACHE_BYTES,
@@ -82,6 +97,7 @@ class VllmEngine(Engine):
                 dtype=DTYPES[precision],
                 max_model_len=max_length,
                 skip_tokenizer_init=True,
+                language_model_only=True,  # Its towers would need the tokenizer.
                 use_tqdm_on_load=False,
                 generation_config="vllm",  # Not the sampling settings that came with the model.
                 tensor_parallel_size=self.parts,
@@ -89,9 +105,20 @@ class VllmEngine(Engine):
                 weight_transfer_config={"backend": "inproc" if self.parts == 1 else "ipc"},
                 **model.options,
                 **hardware,
+                **self.reshaping(model),
             )
             self.llm.init_weight_transfer_engine({"init_info": {}})
         self.asleep = False
+
+    def reshaping(self, source: Located) -> dict[str, Any]:
+        """An adapter may add tokens or untie the head. The weights then come with the update."""
+        if not (source.resizes or unties(self.model)):
+            return {}
+        config = self.whole.config
+        tying = {"tie_word_embeddings": self.tied}
+        shape = tying | {"vocab_size": config.get_text_config().vocab_size}
+        changes = tying | {"text_config": shape} if "text_config" in config.sub_configs else shape
+        return {"load_format": "dummy", "hf_overrides": changes}
 
     @parts_needed()
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[list[Sample]]:
@@ -122,8 +149,17 @@ class VllmEngine(Engine):
         if self.asleep:
             self.llm.wake_up(tags=["weights"])
         self.llm.start_weight_update()
+        renamed, skipped = renaming(self.model, self.whole), towers(self.whole)
+        head = path_of(self.model, self.model.get_output_embeddings())
         for bucket in buckets:
-            self.hand_over(as_stored(self.skeleton, bucket))
+            if self.tied and f"{head}.weight" in bucket:
+                raise PrefrayError(
+                    "vLLM has the model's head tied to its embeddings, and the new weights do not;"
+                    " take them out of model.lora.targets, or set engine: transformers"
+                )
+            named = {renamed(name): weight for name, weight in bucket.items()}
+            if text := {name: w for name, w in named.items() if not is_within(name, skipped)}:
+                self.hand_over(as_stored(self.whole, text))
         self.llm.finish_weight_update(weight_version=str(version))
         if self.asleep:
             self.llm.wake_up()
@@ -153,6 +189,18 @@ class VllmEngine(Engine):
         if not self.asleep:
             self.llm.sleep(level=2)
             self.asleep = True
+
+
+def gpu_share(weights: float, room: float | None) -> float:
+    """The share of a GPU to take, given the shares that the weights need and other roles leave."""
+    if room is None:
+        return OWN_GPU
+    if weights >= OWN_GPU * room:
+        raise PrefrayError(
+            f"vLLM's weights need {weights:.0%} of the GPU, and the other roles leave {room:.0%};"
+            " give the generator a GPU of its own, or set model.lora"
+        )
+    return min(weights + SHARED_CACHE, OWN_GPU * room)
 
 
 def sample_of(output: Any, sampling: Sampling) -> Sample:

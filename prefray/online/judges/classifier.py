@@ -1,13 +1,14 @@
 """A sequence-classification model as the judge: a reward model, or a classifier and a label."""
 
+import copy
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import (
-    AutoConfig,
     AutoModelForSequenceClassification,
     PreTrainedConfig,
 )
@@ -16,21 +17,28 @@ from prefray.data.encode import Encoder
 from prefray.data.messages import say
 from prefray.data.prompts import Prompt
 from prefray.data.render import Renderer
-from prefray.errors import PrefrayError, explained
-from prefray.model.load import DTYPES, Precision, local_device, read
+from prefray.errors import PrefrayError
+from prefray.model import lora
+from prefray.model.load import DTYPES, Precision, local_device, owned, read
 from prefray.model.locate import Located
 from prefray.online.engines.tune import tune
 
 BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
+HEAD = r"(score|classifier|classifier\.out_proj|classification_head\.out_proj)\.weight"
 
 
 class ClassifierJudge:
+    """Scores each reply with a sequence-classification model and any adapter on it."""
+
     pairwise = False
 
     def __init__(self, model: Located, label: str | None, precision: Precision) -> None:
         self.label = label_index(model, label)
-        self.model = read(model, AutoModelForSequenceClassification, dtype=DTYPES[precision])
-        self.model.to(local_device())
+        options = {"dtype": DTYPES[precision], "config": classifier_config(model)}
+        with model.unchanged():
+            self.model = owned(read(model, AutoModelForSequenceClassification, **options))
+            lora.adapt(self.model, model)
+            self.model.to(local_device())
         self.tokenizer = model.tokenizer()
         self.tokenizer.truncation_side = "left"  # The reply matters more than the prompt's start.
         self.chat_tools = None
@@ -40,9 +48,12 @@ class ClassifierJudge:
         positions = getattr(self.shape, "max_position_embeddings", None) or 0
         self.limit = min(self.tokenizer.model_max_length, positions if positions > 0 else 1 << 30)
         self.own_padding = self.shape.pad_token_id
-        # bf16 has too few digits for scores: close replies would tie.
         head = [module for module in self.model.modules() if isinstance(module, nn.Linear)][-1]
-        if head.out_features == self.model.config.num_labels:
+        scores = head.out_features == self.model.config.num_labels
+        for weight in self.model.parameters() if model.adapter else []:  # The adapter is in fp32.
+            if weight.requires_grad and not (scores and weight in set(head.parameters())):
+                weight.data = weight.data.to(DTYPES[precision])
+        if scores:  # bf16 has too few digits for them: close replies would tie.
             head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
         tune(self.model)
 
@@ -98,10 +109,22 @@ class ClassifierJudge:
         return (logits.sigmoid() if independent else logits.softmax(1))[:, self.label]
 
 
+def classifier_config(model: Located) -> PreTrainedConfig:
+    """The base of an adapter is often a language model, which says nothing of the labels."""
+    config = copy.deepcopy(model.stored_config)
+    if adapter := model.adapter:
+        if adapter.file("config.json"):
+            for name in ("id2label", "label2id", "problem_type"):
+                setattr(config, name, getattr(adapter.stored_config, name))
+        for name, shape in adapter.shapes.items():
+            if re.fullmatch(HEAD, name) and shape[0] != config.num_labels:
+                config.num_labels = shape[0]
+    return config
+
+
 def label_index(model: Located, label: str | None) -> int | None:
-    """Needs no weights, so a wrong label shows before anything starts."""
-    with explained(f"cannot read the configuration of {model.name}", Exception):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(model.name, **model.options)
+    """Loads no model, so a wrong label shows before anything starts."""
+    config = classifier_config(model)
     if config.num_labels == 1:
         if label is not None:
             raise PrefrayError(f"judge.label has no effect: {model.name} has a single output")

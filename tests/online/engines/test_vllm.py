@@ -8,10 +8,11 @@ from prefray.config.online import GenerationConfig
 from prefray.errors import PrefrayError
 from prefray.model.locate import locate
 from prefray.online.engines.base import Request, Sampling
-from prefray.online.engines.vllm import VllmEngine
+from prefray.online.engines.vllm import VllmEngine, gpu_share
 from prefray.roles.generator import Generator
 from tests.helpers import make_model, save_model
 from tests.online.helpers import VLLM_SHAPE, ids_of, largest_error, random_requests
+from tests.roles.starts import loaded, save_start
 
 OFTEN_ENDS = Sampling(stops=tuple(range(40)), temperature=0.8, top_p=0.95)
 REQUESTS = random_requests([200, 5], max_tokens=12)  # One is longer than a block of the cache.
@@ -64,6 +65,26 @@ def test_it_wakes_with_an_update_in_which_only_the_tied_embedding_changed(genera
         model.get_input_embeddings().weight.mul_(-1.5)
     update(generator, model)
     assert largest_error(model, REQUESTS, generate(generator)) < 1e-4
+
+
+@pytest.mark.vllm
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize("kind", ["gemma3-adapter", "added-frozen-tokens", "replaced-tied-head"])
+def test_it_samples_from_multimodal_models_and_from_adapters_that_reshape(tmp_path, kind):
+    start, auto = save_start(tmp_path, kind, head_dim=32)
+    actor, settings = Actor("generator", 300, {}), GenerationConfig(engine="vllm")
+    try:
+        actor.create(Generator, locate(str(start)), "fp32", 256, settings).result()
+        assert largest_error(loaded(start, auto, kind), REQUESTS, generate(actor)) < 1e-3
+    finally:
+        actor.release()
+
+
+def test_on_a_shared_gpu_it_takes_room_for_its_weights_and_no_more_than_is_left():
+    assert 0.35 < gpu_share(weights=0.35, room=0.6) < 0.6  # 7B in bf16, on 40 GB.
+    assert gpu_share(weights=0.01, room=0.9) < 0.3 < gpu_share(weights=0.01, room=None)
+    with pytest.raises(PrefrayError, match="need 35% of the GPU, and the other roles leave 30%"):
+        gpu_share(weights=0.35, room=0.3)
 
 
 def test_what_a_cpu_cannot_do_is_refused(model, tmp_path):

@@ -1,3 +1,4 @@
+import peft
 import pytest
 import torch
 from transformers import AutoModelForSequenceClassification
@@ -5,7 +6,7 @@ from transformers import AutoModelForSequenceClassification
 from prefray.config.online import JudgeConfig
 from prefray.errors import PrefrayError
 from prefray.online.judges.brief import brief
-from tests.helpers import assistant, make_model, make_tokenizer, user
+from tests.helpers import assistant, make_model, make_tokenizer, save_model, user
 from tests.online.helpers import make_prompt
 
 REPLIES = [" cat", " dog sings and the bird sleeps", " 7", " red green blue"]
@@ -65,6 +66,27 @@ def test_a_text_that_is_too_long_keeps_its_end(tmp_path):
     expected = alone(model, make_tokenizer().encode(" red" * 7 + " cat")).item()
     scores = judge(tmp_path)([make_prompt(" red" * 30)], [" cat"])
     assert scores == pytest.approx([expected], abs=1e-5)
+
+
+@pytest.mark.parametrize("labels", [1, 3])
+@pytest.mark.parametrize("base", ["language model", "classifier", "encoder"])
+def test_an_adapter_judges_with_its_own_layers_and_head(tmp_path, base, labels):
+    if base == "language model":
+        save_model(tmp_path / "base")
+    else:
+        saved(tmp_path / "base", "bert" if base == "encoder" else "llama", num_labels=labels)
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=labels)
+    settings = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules="all-linear")
+    model = peft.get_peft_model(model, settings).eval()
+    for weight in model.parameters():
+        weight.data += 0.2 * weight.requires_grad * torch.randn_like(weight)
+    model.save_pretrained(tmp_path / "adapter")
+    logits = torch.stack([alone(model, make_tokenizer().encode("red" + x)) for x in REPLIES])
+    expected = logits[:, 0] if labels == 1 else logits.softmax(1)[:, 2]
+    for precision, bound in [("fp32", 1e-5), ("bf16", 0.05)]:
+        referee = judge(tmp_path / "adapter", precision, label=None if labels == 1 else "2")
+        scores = referee([make_prompt("red")] * 4, REPLIES)
+        assert scores == pytest.approx(expected.tolist(), abs=bound)
 
 
 def test_a_model_with_no_trained_head_is_refused(model):
