@@ -31,7 +31,10 @@ class Generator:
         gpu_room: float | None = None,
     ) -> None:
         """On a GPU that other roles use too, `gpu_room` is the share of it that they leave."""
-        self.precision, self.engine_name = precision, choose_engine(config, model)
+        self.precision, self.engine_name = (
+            precision,
+            choose_engine(config, bool(model.quantisation)),
+        )
         self.engine: Engine
         with model.unchanged():
             if self.engine_name == "vllm":
@@ -66,10 +69,10 @@ class Generator:
         self.engine.rest()
 
 
-def choose_engine(config: GenerationConfig, model: Located) -> str:
+def choose_engine(config: GenerationConfig, quantised: bool = False) -> str:
     if config.engine == "vllm" or config.tensor_parallel > 1 or config.gpu_memory:
         if not find_spec("vllm"):
             raise needs_extra("vllm", "the vllm engine")
         return "vllm"
     suits_vllm = config.engine == "auto" and torch.cuda.is_available() and find_spec("vllm")
-    return "vllm" if suits_vllm and not model.quantisation else "transformers"
+    return "vllm" if suits_vllm and not quantised else "transformers"

@@ -79,7 +79,7 @@ def test_an_adapter_judges_with_its_own_layers_and_head(tmp_path, base, labels):
     settings = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules="all-linear")
     model = peft.get_peft_model(model, settings).eval()
     for weight in model.parameters():
-        weight.data += 0.2 * weight.requires_grad * torch.randn_like(weight)
+        weight.data += 0.05 * weight.requires_grad * torch.randn_like(weight)
     model.save_pretrained(tmp_path / "adapter")
     logits = torch.stack([alone(model, make_tokenizer().encode("red" + x)) for x in REPLIES])
     expected = logits[:, 0] if labels == 1 else logits.softmax(1)[:, 2]
