@@ -145,3 +145,25 @@ def test_ties_are_left_out_of_accuracy():
     metrics = Objective(LossConfig()).metrics(logps, Targets.of(pairs, np.zeros((4, 2))))
     assert metrics["rewards/accuracies"] == pytest.approx(2 / 3)
     assert metrics["rewards/margins"] == pytest.approx(0.1 * 1 / 4)
+
+
+@pytest.mark.parametrize("label", [1.0, 0.0])
+def test_a_custom_loss_is_not_evaluated_on_an_order_of_weight_0(label):
+    """The loss is undefined for a negative h, which only the order that does not count has."""
+    pairs = [make_pair([5], [6], [7], label=label)]
+    logps = torch.tensor([[4.0, 0.0] if label else [0.0, 4.0]], requires_grad=True)
+    targets = Targets.of(pairs, np.zeros((1, 2), np.float32))
+    terms = Objective(LossConfig(type="dpo"), lambda c: -c.h.sqrt()).terms(logps, targets)
+    terms.sum().backward()
+    assert terms.tolist() == [-2]
+    assert logps.grad.tolist() == [[-0.25, 0.25] if label else [0.25, -0.25]]
+
+
+@given(st.lists(st.tuples(gaps, st.sampled_from([0, 0.3, 1])), min_size=1, max_size=5))
+def test_a_custom_loss_mixes_with_its_mirror_image_by_the_label(rows):
+    pairs = [make_pair([5], [6], [7], label=label) for _, label in rows]
+    targets = Targets.of(pairs, np.zeros((len(rows), 2), np.float32))
+    logps = torch.tensor([[h, 0] for h, _ in rows])
+    terms = Objective(LossConfig(type="dpo"), lambda c: (c.h - 1) ** 2).terms(logps, targets)
+    expected = [label * (h - 1) ** 2 + (1 - label) * (h + 1) ** 2 for h, label in rows]
+    assert terms.tolist() == pytest.approx(expected, rel=1e-4, abs=1e-4)

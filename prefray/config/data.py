@@ -40,10 +40,12 @@ class Columns(Section):
     """The second of them."""
     vote: Name | None = None
     """Which of the two won."""
-    responses: Name | None = None
-    """A list of replies, of which every two make a pair."""
-    scores: Name | None = None
-    """A score for each of those."""
+    responses: Name | list[Name] | None = None
+    """A list of replies, or a column for each. Every two make a pair."""
+    scores: Name | list[Name] | None = None
+    """A score for each of those, given likewise."""
+    ranks: Name | list[Name] | None = None
+    """In place of scores, a rank for each. Lower is better."""
     soft_label: Name | None = None
     """The chance that the first reply is the better one."""
     weight: Name | None = None
@@ -52,6 +54,12 @@ class Columns(Section):
     """Who gave the label. Each annotator gets a flip rate."""
     votes: dict[str, Share] = {}
     """For each value of the vote column, the chance that `response_a` is the better."""
+
+    @model_validator(mode="after")
+    def has_one_judgement(self) -> Self:
+        if self.scores and self.ranks:
+            raise ValueError("give data.columns.scores or data.columns.ranks, not both")
+        return self
 
 
 class Source(Section):

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
+from prefray.data.conversation import LEFT_OUT, REWRITTEN
 from prefray.data.pairs import Pair, Reply
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Input
@@ -18,12 +19,13 @@ from prefray.errors import PrefrayError, name_rows
 LISTED_ROWS = 1000
 PREVIEW_PAIRS = 3
 LONGER_LIMIT, LONGER_MODEL = "raise data.max_length", "use a model with more positions"
+OTHER_TEMPLATE = "name another template with model.chat_template"
 REMEDIES = {
     "prompt too long": LONGER_LIMIT,
     "identical after cutting": LONGER_LIMIT,
     "no shared prompt": "name the prompt's column with data.columns.prompt",
-    "the chat template rewrites earlier turns": "use a template that does not",
-    "the chat template leaves out tools, reasoning or text": "use a template that shows them",
+    "no scored token after cutting": LONGER_LIMIT,
+    **dict.fromkeys([REWRITTEN, LEFT_OUT, "the chat template refuses it"], OTHER_TEMPLATE),
     "no replies": "name the replies' columns with data.columns, since prompts alone teach nothing",
 }
 
@@ -62,7 +64,8 @@ def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
 
 def remarks(pairs: PairSet) -> dict[str, NDArray[np.bool_]]:
     """What is worth knowing about pairs that are trained on."""
-    found = votes(pairs)
+    found, noted = votes(pairs), pairs.table["remarks"].take(pairs.lines).fill_null("")
+    kinds = {kind for lines in noted.unique().to_pylist() for kind in lines.splitlines()}
     return {
         "older turns dropped": pairs.column("prompt_cut"),
         "reply cut": pairs.column("reply_cut"),
@@ -70,6 +73,7 @@ def remarks(pairs: PairSet) -> dict[str, NDArray[np.bool_]]:
         "tie": found.leanings == 0,
         "duplicate": ~found.first & ~found.disputed,
         "contradictory duplicate": ~found.first & found.disputed,
+        **{kind: pc.match_substring(noted, kind).to_numpy() for kind in sorted(kinds)},
     }
 
 
@@ -125,7 +129,8 @@ def refuse_losses(report: dict[str, Any], max_skipped: float, model_limits: bool
     names = f"{', '.join(file['name'] for file in report['files']):.300}"
     if not report["rows"]:
         raise PrefrayError(f"no usable pair in {names}: it has no rows")
-    fixes = list(dict.fromkeys(REMEDIES[r] for r in report["skipped"] if r in REMEDIES))
+    causes = (reason.partition(":")[0] for reason in report["skipped"])
+    fixes = list(dict.fromkeys(REMEDIES[cause] for cause in causes if cause in REMEDIES))
     if model_limits:
         fixes = [LONGER_MODEL if fix == LONGER_LIMIT else fix for fix in fixes]
     problem = f"no usable pair in {names}"

@@ -16,6 +16,7 @@ import pyarrow.parquet as pq
 import zstandard
 
 from prefray.data.fields import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Written
+from prefray.data.padding import Padded
 
 type Rows = Iterator[tuple[str, Any]]
 """Each row with its place in the file, in words."""
@@ -51,7 +52,7 @@ def read_rows(file: BinaryIO, suffix: str, is_header: IsHeader) -> Rows:
             yield from table_rows(io.TextIOWrapper(file, "utf-8-sig", newline=""), is_header)
         else:
             batches = parquet_batches(file) if suffix == ".parquet" else arrow_batches(file)
-            yield from numbered(row for batch in batches for row in batch.to_pylist())
+            yield from numbered(Padded(row) for batch in batches for row in batch.to_pylist())
     except UnicodeError as error:
         raise BadFile(f"it is not UTF-8 text; save it as UTF-8 ({error})") from error
     except DAMAGE as error:

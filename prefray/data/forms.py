@@ -37,6 +37,7 @@ class Candidate:
     second: Text
     label: float | None = 1.0
     """The chance that the first is the better, or None where nobody judged."""
+    remarks: tuple[str, ...] = ()
 
 
 def pair(row: Row, _: Columns) -> Iterator[Candidate]:
@@ -46,7 +47,17 @@ def pair(row: Row, _: Columns) -> Iterator[Candidate]:
         for name in ("score_chosen", "score_rejected")
     )
     tied = first is not None and first == second
-    yield Candidate(prompt_of(row), *both(row, "chosen", "rejected"), 0.5 if tied else 1.0)
+    inverted = first is not None and second is not None and first < second
+    remarks = ("chosen scored below rejected",) * inverted
+    yield Candidate(prompt_of(row), *both(row, "chosen", "rejected"), 0.5 if tied else 1.0, remarks)
+
+
+def swift(row: Row, _: Columns) -> Iterator[Candidate]:
+    """ms-swift's form: a conversation that ends in the chosen reply, and the rejected one."""
+    chosen, rejected = both(row, "messages", "rejected")
+    if isinstance(chosen, str) or not chosen or chosen[-1]["role"] != "assistant":
+        raise BadRow("it has no chosen, and messages does not end with the assistant's reply")
+    yield Candidate(None, chosen, rejected)
 
 
 def openai(row: Row, _: Columns) -> Iterator[Candidate]:
@@ -90,15 +101,21 @@ def turns_of(row: Row, name: str) -> list[Any]:
     return fields.items(value, name) if is_list else [value]
 
 
-def scored(row: Row, _: Columns) -> Iterator[Candidate]:
+def scored(row: Row, columns: Columns) -> Iterator[Candidate]:
     """Every two of several replies, by score, or by rank, where lower is better."""
     replies = fields.items(row["responses"], "responses")
     if len(replies) > MAX_REPLIES:
         raise BadRow(f"it has {len(replies)} replies, over the limit of {MAX_REPLIES}")
-    if "scores" in row:
-        scores = [fields.number(x, "a score") for x in fields.items(row["scores"], "scores")]
+    if "scores" in row or "ranks" in row:
+        kind, sign = ("rank", -1) if columns.ranks or "scores" not in row else ("score", 1)
+        given = [fields.number(x, f"a {kind}") for x in fields.items(row[f"{kind}s"], f"{kind}s")]
+        scores = [None if value is None else sign * value for value in given]
         if len(scores) != len(replies):
-            raise BadRow(f"it has {len(replies)} replies and {len(scores)} scores")
+            raise BadRow(f"it has {len(replies)} replies and {len(scores)} {kind}s")
+    elif any(isinstance(reply, str) and not reply.lstrip().startswith("{") for reply in replies):
+        raise BadRow(
+            "its replies have no scores; name them with data.columns.scores or data.columns.ranks"
+        )
     else:
         entries = [fields.record(entry, "a reply with no scores column") for entry in replies]
         scores = [score_of(entry) for entry in entries]
@@ -145,4 +162,5 @@ FORMS = [
     Form("arena flags", ("response_a", "response_b", "winner_model_a", "winner_model_b"), flagged),
     Form("two replies and a vote", ("response_a", "response_b", "vote"), voted),
     Form("scored or ranked replies", ("responses",), scored),
+    Form("ms-swift preferences", ("messages", "rejected"), swift),
 ]

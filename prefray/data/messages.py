@@ -7,19 +7,37 @@ from typing import Any
 
 from prefray.data import fields
 from prefray.data.fields import BadRow
+from prefray.data.padding import without_nulls
 
 type Message = dict[str, Any]
 
+CALLERS = ("function_call", "tool_call")
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human", "prompter"], "user"),
-    **dict.fromkeys(["assistant", "gpt", "model", "bot", "function_call"], "assistant"),
-    **dict.fromkeys(["tool", "observation", "function", "ipython"], "tool"),
+    **dict.fromkeys(["assistant", "gpt", "model", "bot", *CALLERS], "assistant"),
+    **dict.fromkeys(["tool", "observation", "function", "ipython", "tool_response"], "tool"),
+    "environment": "tool",
 }
-PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
+PASSED_ON = ("name", "tool_call_id", "functions", "function_calls")
+TEXT_KEYS = ("content", REASONING, "functions", "function_calls")
+"""Those that hold what a message says. The last two are Olmo's, for tools."""
+SAYING_KEYS = {*TEXT_KEYS, *REASONING_KEYS, "value", "refusal", "tool_calls", "function_call"}
+WEIGHT_KEYS = ("weight", "loss", "train")
+"""As OpenAI, ms-swift and Axolotl mark a turn that is not to be trained on."""
 WRITTEN_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 WRITTEN_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(ROLES)})["']""", re.I)
 TEXT_ONLY = "prefray trains on text only"
+
+
+class Arguments(dict[str, Any]):
+    """A call's arguments that remember the JSON text that they were given as."""
+
+    def __init__(self, items: dict[str, Any], text: str) -> None:
+        super().__init__(items)
+        self.text = text
 
 
 def say(role: str, content: str) -> Message:
@@ -50,18 +68,32 @@ def message(value: Any, name: str) -> Message:
     if speaker not in ROLES:
         found = f"the unknown role {speaker!r:.40}" if speaker != "none" else "no role"
         raise BadRow(f"a message in {name} has {found}")
-    if not {"content", "value", "tool_calls"} & set(map(fields.plain_name, value)):
+    if not SAYING_KEYS & set(map(fields.plain_name, value)):
         raise BadRow(f"a message in {name} has no content")
     content = given.get("content", given.get("value"))
-    if speaker == "function_call":
+    if speaker in CALLERS:
         content = [{"type": "tool_call", "value": content}]
     result = say(ROLES[speaker], "")
     result |= {key: fields.text(given[key], name) for key in PASSED_ON if key in given}
-    if calls := fields.items(given.get("tool_calls"), name):
+    thoughts = [fields.text(given[key], name) for key in REASONING_KEYS if key in given]
+    if thoughts:
+        result[REASONING] = "\n".join(filter(None, dict.fromkeys(thoughts)))
+    calls = fields.items(given.get("tool_calls"), name)
+    if calls := calls or list(filter(None, [given.get("function_call")])):
         result["tool_calls"] = [tool_call(call, name) for call in calls]
     for part in content if isinstance(content, list) else [content]:
         add_part(result, part, name)
+    result["content"] += fields.text(given.get("refusal"), name)
+    if result["role"] == "assistant" and not is_trained_on(given, name):
+        result["weight"] = 0
     return result
+
+
+def is_trained_on(given: dict[str, Any], name: str) -> bool:
+    weights = {fields.number(given.get(key), f"a message's {key}") for key in WEIGHT_KEYS}
+    if others := weights - {None, 0, 1}:
+        raise BadRow(f"a message in {name} should have a weight of 0 or 1, not {others.pop()}")
+    return 0 not in weights
 
 
 def add_part(result: Message, part: Any, name: str) -> None:
@@ -72,8 +104,8 @@ def add_part(result: Message, part: Any, name: str) -> None:
     body = part["value"] if part.get("text") is None and "value" in part else part.get("text")
     if kind in ("text", "input_text", "output_text"):
         result["content"] += fields.text(body, name)
-    elif kind == "reasoning":
-        result["reasoning_content"] = result.get("reasoning_content", "") + fields.text(body, name)
+    elif kind in REASONING_KEYS:
+        result[REASONING] = result.get(REASONING, "") + fields.text(part.get(kind) or body, name)
     elif kind == "tool_call":
         calls = fields.structure(body, name)
         calls = calls if isinstance(calls, list) else [calls]
@@ -83,32 +115,26 @@ def add_part(result: Message, part: Any, name: str) -> None:
 
 
 def tool_call(value: Any, name: str) -> dict[str, Any]:
-    """Templates want the arguments as an object, where OpenAI's form has them as JSON text."""
-    call = as_function(fields.record(value, f"a tool call in {name}"))
+    """Most templates want the arguments as an object, where OpenAI's form has them as JSON text."""
+    given = fields.record(value, f"a tool call in {name}")
+    call = as_function(without_nulls(given))
     function = call["function"]
-    if isinstance(function.get("arguments"), str):
+    own = given["function"] if isinstance(given.get("function"), dict) else given
+    if isinstance(arguments := own.get("arguments"), dict):
+        function["arguments"] = arguments  # With its nulls.
+    elif isinstance(arguments, str):
         with suppress(ValueError):  # A rejected reply may well hold a call that is not JSON.
-            function["arguments"] = json.loads(function["arguments"])
+            read = json.loads(arguments)
+            function["arguments"] = Arguments(read, arguments) if isinstance(read, dict) else read
     return call
 
 
 def tools(value: Any) -> list[dict[str, Any]] | None:
-    return [
-        as_function(fields.record(tool, "a tool")) for tool in fields.items(value, "tools")
-    ] or None
+    """In a schema, only a default or a constant can be null."""
+    records = (fields.record(tool, "a tool") for tool in fields.items(value, "tools"))
+    return [as_function(without_nulls(tool, ("default", "const"))) for tool in records] or None
 
 
 def as_function(value: dict[str, Any]) -> dict[str, Any]:
-    value = without_nulls(value)
-    return (
-        value
-        if isinstance(value.get("function"), dict)
-        else {"type": "function", "function": value}
-    )
-
-
-def without_nulls(value: Any) -> Any:
-    """Arrow pads objects with the keys of their neighbours, which would reach the prompt."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+    is_wrapped = isinstance(value.get("function"), dict)
+    return value if is_wrapped else {"type": "function", "function": value}

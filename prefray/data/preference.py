@@ -31,6 +31,10 @@ class Preference:
     weight: float = 1.0
     template_options: dict[str, Any] = field(default_factory=dict)
     annotator: str | None = None
+    from_strings: bool = False
+    """Whether the row gave its prompt and replies as plain strings."""
+    remarks: tuple[str, ...] = ()
+    """What the pair is counted under, though it is kept."""
 
     def with_label(self, label: float) -> "Preference":
         """`label` is the chance that `chosen` is better; the likelier winner ends up chosen."""
@@ -61,6 +65,10 @@ def from_messages(
     prompt: Text | None, chosen: list[Message], rejected: list[Message]
 ) -> Preference:
     before = as_turns(prompt, "user") if prompt else []
+    if before in ([], chosen, rejected):  # One side may hold the conversation for both.
+        sides = with_history(chosen, rejected), with_history(rejected, chosen)
+        if sides != (chosen, rejected):
+            return from_turns(*sides, chat=True)
     if all(not reply or reply[0]["role"] == "assistant" for reply in (chosen, rejected)) and before:
         return Preference(before, chosen, rejected, chat=True)
 
@@ -72,6 +80,15 @@ def from_messages(
         return before + reply[repeated:]
 
     return from_turns(whole(chosen), whole(rejected), chat=True)
+
+
+def with_history(reply: list[Message], other: list[Message]) -> list[Message]:
+    """A reply alone answers the last user's turn of a whole conversation, as in ms-swift."""
+    asked = [index for index, turn in enumerate(other) if turn["role"] == "user"]
+    is_alone = reply and reply[0]["role"] == "assistant" and reply[:1] != other[:1]
+    if not (is_alone and asked and other[0]["role"] != "assistant"):
+        return reply
+    return other[: asked[-1] + 1] + reply
 
 
 def from_turns(chosen: list[Message], rejected: list[Message], chat: bool) -> Preference:

@@ -1,5 +1,6 @@
 """From the config's sources to training and evaluation pairs."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,7 +18,7 @@ from prefray.config import Columns, DataConfig, Source
 from prefray.data.digest import text_digest
 from prefray.data.pairset import PairSet
 from prefray.data.recognise import Recogniser
-from prefray.data.sources import Part, find, from_python
+from prefray.data.sources import Part, files_of, find, from_python
 from prefray.data.store import stored_table
 from prefray.data.table import write_table
 from prefray.data.tokenise import Tokeniser
@@ -33,6 +34,8 @@ class Input:
 
 
 class Preparer:
+    """Reads sources as tokenised pairs, through the cache."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -41,7 +44,7 @@ class Preparer:
         cache: Path | None,
     ) -> None:
         self.config, self.cache = config, cache
-        self.tokeniser = Tokeniser(tokenizer, max_length)
+        self.tokeniser = Tokeniser(tokenizer, max_length, config.date)
 
     def read(self, sources: Sequence[Source], purpose: str, rows: Any = None) -> Input:
         """Read `rows`, which come from Python, or else the sources."""
@@ -49,14 +52,17 @@ class Preparer:
         if rows is not None:
             parts = [(0, from_python(rows, f"{purpose}_data"), self.config.columns)]
         else:
+            others = self.other_files(purpose)
             parts = [
                 (index, part, source.columns or self.config.columns)
                 for index, source in enumerate(sources)
-                for part in find(source, purpose)
+                for part in without(find(source, purpose), others)
             ]
         tables, files, first_row = [], [], 0
         for index, part, columns in parts:
-            table = self.table(part, columns)
+            table = self.table(part, columns, strings_as_chat=False)
+            if pc.count_distinct(table["strings_as_chat"]).as_py() > 1:  # One file, one reading.
+                table = self.table(part, columns, strings_as_chat=True)
             count = table["row"][-1].as_py() + 1 if len(table) else 0
             table = table.set_column(0, "row", pc.add(table["row"], first_row))
             tables.append(table.append_column("source", pa.repeat(index, len(table))))
@@ -65,11 +71,21 @@ class Preparer:
         table = pa.concat_tables(tables)
         return Input(PairSet(table, np.flatnonzero(table["skipped"].is_null())), files)
 
-    def table(self, part: Part, columns: Columns) -> pa.Table:
-        def key() -> str:
-            return text_digest(part.digest(), columns, self.config.chat_template, self.recipe)
+    def other_files(self, purpose: str) -> list[Part]:
+        """Those that belong to the other purpose, where a folder or a pattern takes in both."""
+        trained = [file for source in self.config.train for file in files_of(source, "train")]
+        if purpose == "eval":
+            return trained
+        found = (without(files_of(source, "eval"), trained) for source in self.config.eval)
+        return list(itertools.chain.from_iterable(found))
 
-        recogniser = Recogniser(columns, self.config.chat_template)
+    def table(self, part: Part, columns: Columns, strings_as_chat: bool) -> pa.Table:
+        chat = self.config.chat_template, strings_as_chat
+
+        def key() -> str:
+            return text_digest(part.digest(), columns, chat, self.recipe)
+
+        recogniser = Recogniser(columns, *chat)
         return stored_table(self.cache, key, partial(write_table, part, recogniser, self.tokeniser))
 
     @cached_property
@@ -80,12 +96,19 @@ class Preparer:
         return text_digest(
             backend.to_str() if backend else sorted(tokenizer.get_vocab().items()),
             tokenizer.chat_template,
+            self.tokeniser.render.template.source,  # With the date, if the template prints it.
             tokenizer.special_tokens_map,
             self.tokeniser.lead,
             self.tokeniser.max_length,
             (tokenizers.__version__, transformers.__version__),
             [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))],
         )
+
+
+def without(parts: list[Part], others: list[Part]) -> list[Part]:
+    """A source that has no other files was named for both purposes, and keeps them."""
+    taken = {part.place for part in others}
+    return [part for part in parts if part.place not in taken] or parts
 
 
 def split_by_prompt(pairs: PairSet, share: float, seed: int) -> tuple[PairSet, PairSet]:

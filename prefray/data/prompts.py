@@ -6,6 +6,7 @@ the code that does so for pairs.
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 from prefray.config import Columns, DataConfig
 from prefray.data.digest import text_digest
 from prefray.data.fields import BadRow
-from prefray.data.forms import Candidate, Form, Row, prompt_of
+from prefray.data.forms import Candidate, Form, Row, prompt_of, scored
 from prefray.data.messages import Message
 from prefray.data.pairs import Ids, Reply
 from prefray.data.pairset import PairSet
@@ -68,10 +69,25 @@ def alone(row: Row, _: Columns) -> Iterator[Candidate]:
     yield Candidate(prompt, "a", "b")
 
 
+ALONE = Form(PROMPTS_ALONE, ("prompt",), alone)
+
+
 class PromptRecogniser(Recogniser):
-    def __init__(self, columns: Columns, chat: bool) -> None:
-        super().__init__(columns, chat)
-        self.forms.append(Form(PROMPTS_ALONE, ("prompt",), alone))
+    """Reads rows for their prompts."""
+
+    def __init__(self, columns: Columns, chat: bool, strings_as_chat: bool = False) -> None:
+        super().__init__(columns, chat, strings_as_chat)
+        self.forms.append(ALONE)
+
+    def find_form(self, row: Row) -> Form | None:
+        """A list of answers that makes no pair is the judge's business."""
+        form = super().find_form(row)
+        if not (form and form.read is scored and "prompt" in row):
+            return form
+        with suppress(BadRow):
+            if next(scored(row, self.columns), None):
+                return form
+        return ALONE
 
     def complete(self, row: Row, candidate: Candidate) -> Preference | Unusable:
         """A prompt is of use even where nobody judged its replies."""
@@ -79,6 +95,8 @@ class PromptRecogniser(Recogniser):
 
 
 class PromptPreparer(Preparer):
+    """Reads sources as tokenised prompts, through the cache."""
+
     def __init__(
         self,
         config: DataConfig,
@@ -90,32 +108,34 @@ class PromptPreparer(Preparer):
         super().__init__(config, tokenizer, max_length, cache)
         self.allowed = max_length - min(max_new_tokens, max_length // 2)
 
-    def table(self, part: Part, columns: Columns) -> pa.Table:
+    def table(self, part: Part, columns: Columns, strings_as_chat: bool) -> pa.Table:
+        chat = self.config.chat_template, strings_as_chat
+
         def key() -> str:
-            chat = self.config.chat_template
             return text_digest("prompts", self.allowed, part.digest(), columns, chat, self.recipe)
 
-        recogniser = PromptRecogniser(columns, self.config.chat_template)
+        recogniser = PromptRecogniser(columns, *chat)
         return stored_table(self.cache, key, partial(self.write, part, recogniser))
 
     def write(self, part: Part, recogniser: Recogniser, path: Path) -> None:
-        def converted(rows: list[Raw]) -> pa.Table:
-            lines = [self.line(part, recogniser, raw) for raw in rows]
-            return pa.Table.from_pylist(lines, PROMPT_SCHEMA)
-
+        convert = partial(self.converted, part.name, recogniser)
         with pa.ipc.new_file(path, PROMPT_SCHEMA) as writer:
-            for table in parallel_map(converted, batched(raw_rows(part, recogniser))):
+            for table in parallel_map(convert, batched(raw_rows(part, recogniser))):
                 writer.write_table(table)
 
-    def line(self, part: Part, recogniser: Recogniser, raw: Raw) -> dict[str, Any]:
+    def converted(self, name: str, recogniser: Recogniser, rows: list[Raw]) -> pa.Table:
+        lines = [self.line(name, recogniser, raw) for raw in rows]
+        return pa.Table.from_pylist(lines, PROMPT_SCHEMA)
+
+    def line(self, name: str, recogniser: Recogniser, raw: Raw) -> dict[str, Any]:
         try:
             form, (found, *_) = recogniser.read(raw.value)
         except BadRow as error:
-            raise located(error, part, raw.place, raw.row) from None
+            raise located(error, name, raw.place, raw.row) from None
         try:
             if isinstance(found, Unusable):
                 raise found
-            found = replace(found, chosen=[], rejected=[], label=1.0)
+            found = replace(found, chosen=[], rejected=[], label=1.0, remarks=())
             tokenised = self.fitted(found)
         except Unusable as reason:
             return line(Entry(raw.row, form, reason), reason)
@@ -123,7 +143,7 @@ class PromptPreparer(Preparer):
             "messages": found.prompt,
             "chat": found.chat,
             "template_options": found.template_options,
-            "source": {str(name): value for name, value in raw.value.items()},
+            "source": {str(column): value for column, value in raw.value.items()},
         }
         entry = Entry(raw.row, form, found)
         return line(entry, tokenised) | {"record": json.dumps(record, default=str)}

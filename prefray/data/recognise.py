@@ -10,7 +10,8 @@ from prefray.config import Columns
 from prefray.data import fields, messages
 from prefray.data.fields import BadRow, is_blank, is_missing, plain_name
 from prefray.data.forms import FORMS, Candidate, Form, Row, openai
-from prefray.data.messages import TEXT_ONLY, say
+from prefray.data.messages import TEXT_ONLY, Message, say
+from prefray.data.padding import Padded, unpadded
 from prefray.data.preference import Preference, Text, Unusable, as_turns, preference
 
 # Other names for prefray's columns. Where a row has several, the earlier wins.
@@ -34,12 +35,14 @@ MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 PROMPTS_ALONE = "prompts alone"
 OWN_COLUMNS = {"prompt", "chosen", "rejected", "soft_label", "row"}
 """Of the pairs that prefray writes, which `data.columns` does not describe."""
-REPLY_COLUMNS = {name for form in FORMS for name in form.needs} - {"input"}
+REPLY_COLUMNS = {name for form in FORMS for name in form.needs} - {"input", "messages"}
 
 
 class Recogniser:
-    def __init__(self, columns: Columns, chat: bool) -> None:
-        self.columns, self.chat = columns, chat
+    """Reads the rows of one file, whatever their form."""
+
+    def __init__(self, columns: Columns, chat: bool, strings_as_chat: bool = False) -> None:
+        self.columns, self.chat, self.strings_as_chat = columns, chat, strings_as_chat
         mapped = columns.model_dump(exclude={"votes"}, exclude_none=True)
         self.mapped = {
             ours: [plain_name(name) for name in (theirs if isinstance(theirs, list) else [theirs])]
@@ -52,7 +55,7 @@ class Recogniser:
 
     @cached_property
     def unmapped(self) -> Self:
-        return type(self)(Columns(), self.chat)
+        return type(self)(Columns(), self.chat, self.strings_as_chat)
 
     def is_header(self, cells: list[str]) -> bool:
         names = [plain_name(cell) for cell in cells]
@@ -70,9 +73,13 @@ class Recogniser:
 
     def renamed(self, row: Row) -> Row:
         """The row with prefray's names for its columns."""
-        result = {k: v for k, v in row.items() if k not in self.taken or k == "instruction"}
+        result = {k: v for k, v in row.items() if k not in self.taken}
+        if self.mapped.get("prompt") == ["instruction"] and "instruction" in row:
+            result["instruction"] = row["instruction"]  # It is still one of Alpaca's rows.
         for ours, theirs in self.mapped.items():
-            if len(theirs) > 1 and all(name in row for name in theirs):
+            if len(theirs) > 1 and ours != "prompt":
+                result[ours] = [row.get(name) for name in theirs]
+            elif len(theirs) > 1 and all(name in row for name in theirs):
                 parts = (fields.text(row[name], name) for name in theirs)
                 result[ours] = "\n\n".join(part for part in parts if part)
             elif theirs[0] in row:
@@ -91,7 +98,9 @@ class Recogniser:
             if given.keys() >= OWN_COLUMNS:
                 return self.unmapped.read(raw)
             raise BadRow(f"data.columns names {min(absent)}, but {listing(raw)}")
-        row = self.renamed(given)
+        row, lost_nulls = self.renamed(given), False
+        if isinstance(raw, Padded):
+            row, lost_nulls = unpadded(row)
         for name in MEDIA:
             if not is_blank(row.get(name)) and row[name] not in ([], "[]", False):
                 raise BadRow(f"it has a value in {name}, and {TEXT_ONLY}")
@@ -99,12 +108,14 @@ class Recogniser:
         if form is None:
             if "prompt" in row and not REPLY_COLUMNS & row.keys():
                 return PROMPTS_ALONE, [Unusable("no replies")]
-            raise BadRow(
-                f"{what_is_missing(row)}: {listing(raw)}. Map other names with data.columns"
-            )
+            raise what_is_missing(row, raw)
         if form.read is openai:
             row["tools"] = fields.record(row["input"], "input").get("tools")
-        results = [self.complete(row, candidate) for candidate in form.read(row, self.columns)]
+        candidates = form.read(row, self.columns)
+        if lost_nulls:
+            remark = "null arguments dropped as padding"
+            candidates = (replace(each, remarks=(*each.remarks, remark)) for each in candidates)
+        results = [self.complete(row, candidate) for candidate in candidates]
         return form.name, results or [Unusable("fewer than two replies")]
 
     def refuse_twins(self, columns: Iterable[Any]) -> None:
@@ -127,12 +138,13 @@ class Recogniser:
         options = {}
         if not is_blank(row.get("chat_template_kwargs")):
             options = fields.record(row["chat_template_kwargs"], "chat_template_kwargs")
-        if tools := messages.tools(row.get("tools")):
+        if tools := messages.tools(row.get("tools")) or messages.tools(options.get("tools")):
             options["tools"] = tools
         # Alpaca's and Orca's rows are conversations, though their values are plain strings.
         chat = self.chat or bool(options) or "system" in row or is_alpaca(row)
         prompt = whole_prompt(row, candidate.prompt)
         is_plain = isinstance(prompt, str) and isinstance(candidate.first, str)
+        chat |= is_plain and self.strings_as_chat
         if is_plain and "prompt" not in self.mapped:
             refuse_rival_prompts(row, str(prompt))
         try:
@@ -140,14 +152,15 @@ class Recogniser:
         except Unusable as reason:
             return reason
         system = fields.text(row.get("system"), "system")
-        if system.strip() and found.prompt[0]["role"] != "system":
-            found = replace(found, prompt=[say("system", system), *found.prompt])
-        annotator = annotator_of(row)
-        if weight or options or annotator:
-            found = replace(
-                found, weight=weight or 1.0, template_options=options, annotator=annotator
-            )
-        return found.with_label(label)
+        return replace(
+            found,
+            prompt=with_system(found.prompt, system),
+            weight=weight or 1.0,
+            template_options=options,
+            annotator=annotator_of(row),
+            from_strings=is_plain,
+            remarks=candidate.remarks,
+        ).with_label(label)
 
 
 @lru_cache(maxsize=256)
@@ -168,6 +181,16 @@ def refuse_rival_prompts(row: Row, prompt: str) -> None:
             )
 
 
+def with_system(prompt: list[Message], system: str) -> list[Message]:
+    """A system column goes before the conversation's own system message, unless that has it."""
+    first = prompt[0]
+    if not system.strip() or (first["role"] == "system" and system.strip() in first["content"]):
+        return prompt
+    if first["role"] != "system":
+        return [say("system", system), *prompt]
+    return [first | {"content": f"{system}\n\n{first['content']}".strip()}, *prompt[1:]]
+
+
 def annotator_of(row: Row) -> str | None:
     """A list names the several people behind one label, which is then no one person's."""
     value = row.get("annotator")
@@ -179,7 +202,7 @@ def annotator_of(row: Row) -> str | None:
 
 
 def is_alpaca(row: Row) -> bool:
-    return row.get("instruction") is not None and row["instruction"] is row["prompt"]
+    return row.get("instruction") is not None and row["instruction"] is row.get("prompt")
 
 
 def whole_prompt(row: Row, prompt: Text | None) -> Text | None:
@@ -198,9 +221,13 @@ def whole_prompt(row: Row, prompt: Text | None) -> Text | None:
     return history + as_turns(prompt or [], "user") if history else prompt
 
 
-def what_is_missing(row: Row) -> str:
-    nearest = max(FORMS, key=lambda form: len(REPLY_COLUMNS & row.keys() & set(form.needs)))
-    return f"it has no {' and no '.join(name for name in nearest.needs if name not in row)}"
+def what_is_missing(row: Row, given: Iterable[Any]) -> BadRow:
+    """Of the nearest form among those that `data.columns` can map."""
+    forms = [form for form in FORMS if Columns.model_fields.keys() >= set(form.needs)]
+    nearest = max(forms, key=lambda form: len(row.keys() & set(form.needs)))
+    absent = [name for name in nearest.needs if name not in row]
+    keys = " and ".join(f"data.columns.{name}" for name in absent)
+    return BadRow(f"it has no {' and no '.join(absent)}: {listing(given)}. Map a name with {keys}")
 
 
 def listing(names: Iterable[Any]) -> str:

@@ -1,19 +1,28 @@
 """From a preference to the text that the model reads, and which parts of it are scored."""
 
+import datetime
 import itertools
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from prefray.data.messages import Message, say
-from prefray.data.preference import Preference, Unusable, common
+from prefray.data.conversation import LEFT_OUT, Conversation, Span, require_shown
+from prefray.data.formats import Format, formats
+from prefray.data.messages import REASONING, Arguments, Message
+from prefray.data.preference import Preference, Unusable
+from prefray.data.shown import calls_in, names, probe, shows, without_reasoning
+from prefray.data.template import ChatTemplate, any_of
 from prefray.errors import PrefrayError
 
 BREAK = "\ud800"
 """Put inside a special token that a message merely quotes. No valid text holds this character."""
+REMEMBERED_PROBES = 1024
+WAYS = (Conversation.finished, Conversation.generated)
+
+type Way = Callable[[Conversation], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,111 +30,160 @@ class Rendering:
     """The prompt with one reply."""
 
     text: str
-    unscored: list[tuple[int, int]]
-    """Where a user or a tool speaks inside the reply."""
+    unscored: list[Span]
+    """Where a user or a tool speaks inside the reply, and the turns of weight 0."""
 
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
+    """A pair as text."""
+
     prompt: str
     replies: list[Rendering]
     chat: bool
+    remarks: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """What a template does with conversations of one shape, in one format."""
+
+    lists_tools: bool
+    ways: list[list[Way]]
+    """For each reply, the ways of writing it that show everything."""
 
 
 class Renderer:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Writes pairs and prompts as text, or says why the chat template cannot."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, date: datetime.date | None = None
+    ) -> None:
         if tokenizer.eos_token is None:
             raise PrefrayError("the tokenizer has no end-of-sequence token to end a reply with")
-        self.tokenizer = tokenizer
         self.eos: str = tokenizer.eos_token
         added = tokenizer.added_tokens_decoder.values()
         special = {self.eos, *(token.content for token in added if token.special)}
         self.special = any_of(special)
         self.initials = {token[0] for token in special}
-        self.turn_end = self.find_turn_end(any_of(special | {token.content for token in added}))
-
-    def find_turn_end(self, added: re.Pattern[str]) -> str | None:
-        """The token with which the template closes an assistant's turn, if it does."""
-        try:
-            sample = self.template([say("user", "?"), say("assistant", "!sample!")], {}, False)
-        except Unusable:
-            return None
-        markers = (token for token in added.findall(sample.partition("!sample!")[2]))
-        return next((token for token in markers if token.strip()), None)
+        self.template = ChatTemplate(tokenizer, date)
+        self.turn_end = self.template.turn_end
+        self.fits: dict[str, Fit | str] = {}
 
     def __call__(self, preference: Preference) -> Rendered:
-        prompt = self.text(preference, preference.prompt, opened=True)
-        sides = (preference.chosen, preference.rejected)
-        return Rendered(prompt, [self.reply(preference, prompt, s) for s in sides], preference.chat)
+        given = preference.chosen, preference.rejected
+        chosen, rejected = (self.trimmed(reply, preference.chat) for reply in given)
+        rendered = self.rendered(replace(preference, chosen=chosen, rejected=rejected))
+        if len(chosen + rejected) == sum(map(len, given)):
+            return rendered
+        return replace(rendered, remarks=(*rendered.remarks, "turns after the reply dropped"))
 
-    def reply(self, preference: Preference, prompt: str, reply: list[Message]) -> Rendering:
+    def prompt(self, preference: Preference, turns: list[Message]) -> Rendered:
+        """The turns alone, opened for a reply."""
+        return self.rendered(replace(preference, prompt=turns, chosen=[], rejected=[]))
+
+    def trimmed(self, reply: list[Message], chat: bool) -> list[Message]:
+        """Up to the assistant's last turn, and without an end marker of its own."""
         spoken = [index for index, turn in enumerate(reply) if turn["role"] == "assistant"]
         if not spoken:
             raise Unusable("empty reply")
-        *earlier, last = reply = reply[: spoken[-1] + 1]
+        *earlier, last = reply[: spoken[-1] + 1]
         content = last["content"]
-        for marker in (self.eos, self.turn_end if preference.chat else None):
+        for marker in (self.eos, self.turn_end if chat else None):
             if marker and content.rstrip().endswith(marker):
                 content = content.rstrip().removesuffix(marker)
         reply = [*earlier, last | {"content": content}]
         if not any(is_said(reply[index]) for index in spoken):
             raise Unusable("empty reply")
+        return reply
 
-        def upto(index: int, opened: bool) -> str:
-            return self.text(preference, preference.prompt + reply[:index], opened)
+    def rendered(self, preference: Preference) -> Rendered:
+        if not preference.chat:
+            prompt = "".join(turn["content"] for turn in preference.prompt)
+            return Rendered(prompt, [self.raw(prompt, r) for r in replies_of(preference)], False)
+        parts = {name: getattr(preference, name) for name in ("prompt", "chosen", "rejected")}
+        quoted: Any = {name: list(map(self.quote_turn, turns)) for name, turns in parts.items()}
+        options = self.quote(preference.template_options)
+        preference = replace(preference, template_options=options, **quoted)
+        return first_usable(partial(self.chat, preference), formats(preference))
 
-        text = upto(len(reply), opened=False)
-        if preference.chat and not self.shows(text, must_show(reply, preference)):
-            raise Unusable("the chat template leaves out tools, reasoning or text")
+    def raw(self, text: str, reply: list[Message]) -> Rendering:
+        spans = []
+        for turn in reply:
+            if turn["role"] == "assistant":
+                spans.append((len(text), len(text) + len(turn["content"])))
+            text += turn["content"]
+        return Rendering(text + self.eos, [(a[1], b[0]) for a, b in itertools.pairwise(spans)])
 
-        def turn_start(index: int, opened: str) -> int:
-            """A template may open a turn with more than it puts before a finished one."""
-            if text.startswith(opened):
-                return len(opened)
-            if not text.startswith(common(opened, upto(index, opened=False))):
-                raise Unusable("the chat template rewrites earlier turns")
-            return len(common(opened, text))
+    def chat(self, preference: Preference, format: Format) -> Rendered:
+        fit, remarks = self.fit(preference, format), []
+        start, prompt = self.opened(preference, format)
+        if not fit.lists_tools:
+            turns = preference.prompt + preference.chosen + preference.rejected
+            if set(names(preference.template_options["tools"])) - set(names(calls_in(turns))):
+                raise Unusable(LEFT_OUT)
+            remarks.append("tools called but not listed")
+        if not shows(prompt, [turn for turn in preference.prompt if turn["role"] == "assistant"]):
+            remarks.append("earlier reasoning dropped")
+        replies = [
+            first_usable(partial(self.reply, replace(start, reply=reply), prompt), ways)
+            for reply, ways in zip(replies_of(preference), fit.ways, strict=True)
+        ]
+        return Rendered(prompt, replies, True, tuple(remarks))
 
-        start, unscored = turn_start(0, prompt), []
-        for previous, index in itertools.pairwise(spoken):
-            closed = upto(previous + 1, opened=False)
-            if text.startswith(closed):
-                end = len(closed)
-            elif self.turn_end and self.turn_end in text[start:]:
-                end = text.index(self.turn_end, start) + len(self.turn_end)
-            else:
-                raise Unusable("the chat template rewrites earlier turns")
-            start = turn_start(index, upto(index, opened=True))
-            unscored.append((end, start))
-        if not preference.chat or not (self.turn_end or self.special.search(text, start)):
+    def opened(self, preference: Preference, format: Format) -> tuple[Conversation, str]:
+        options = preference.template_options
+        start = Conversation(self.template, format, options, preference.prompt, [])
+        prompt = start.upto(0, opened=True)
+        require_shown(prompt, list(map(without_reasoning, preference.prompt)))
+        return start, prompt
+
+    def fit(self, preference: Preference, format: Format) -> Fit:
+        """Rows of one shape share a probe, so most rows cost no further rendering."""
+        sample = probe(preference)
+        key = repr((sample, format))
+        if key not in self.fits:
+            if len(self.fits) == REMEMBERED_PROBES:
+                self.fits.clear()
+            try:
+                self.fits[key] = self.probed(sample, format)
+            except Unusable as reason:
+                self.fits[key] = str(reason)
+        if isinstance(fit := self.fits[key], str):
+            raise Unusable(fit)
+        return fit
+
+    def probed(self, sample: Preference, format: Format) -> Fit:
+        start, prompt = self.opened(sample, format)
+
+        def ways_from(reply: list[Message], way: Way) -> list[Way]:
+            self.reply(replace(start, reply=reply), prompt, way)
+            return list(WAYS[WAYS.index(way) :])
+
+        ways = [first_usable(partial(ways_from, reply), WAYS) for reply in replies_of(sample)]
+        tools = names(sample.template_options.get("tools"))
+        return Fit(all(name in prompt for name in tools), ways)
+
+    def reply(self, conversation: Conversation, prompt: str, way: Way) -> Rendering:
+        text = way(conversation)
+        spans = conversation.spans(text, prompt)
+        if not (self.turn_end or self.special.search(text, spans[-1][0])):
             text += self.eos
         elif self.turn_end not in (None, self.eos) and text.rstrip().endswith(self.eos):
             text = text.rstrip().removesuffix(self.eos)  # One end marker is enough.
+        spans[-1] = spans[-1][0], len(text)
+        spoken = [turn for turn in conversation.reply if turn["role"] == "assistant"]
+        unscored = [(a[1], b[0]) for a, b in itertools.pairwise(spans)]
+        unscored += [span for span, turn in zip(spans, spoken, strict=True) if "weight" in turn]
         return Rendering(text, unscored)
 
-    def text(self, preference: Preference, turns: list[Message], opened: bool) -> str:
-        """`opened` adds what starts the assistant's next turn."""
-        if not preference.chat:
-            return "".join(turn["content"] for turn in turns)
-        if not self.tokenizer.chat_template:
-            raise PrefrayError(
-                "the data holds conversations, and the tokenizer has no chat template"
-            )
-        quoted = [self.quote(turn) for turn in turns]
-        return self.template(quoted, self.quote(preference.template_options), opened)
-
-    def template(self, turns: list[Message], options: dict[str, Any], opened: bool) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                turns, **options | {"tokenize": False, "add_generation_prompt": opened}
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise Unusable(f"the chat template refuses it: {error!s:.100}") from error
-
-    def shows(self, text: str, parts: Iterable[str]) -> bool:
-        """A template may change the white space, and no more."""
-        missing = ["".join(part.split()) for part in map(self.quote, parts) if part not in text]
-        return not missing or all(map("".join(text.split()).__contains__, missing))
+    def quote_turn(self, turn: Message) -> Message:
+        """The tags around the assistant's own reasoning are no quotation."""
+        quoted: Message = self.quote(turn)
+        if turn["role"] == "assistant" and BREAK in quoted["content"]:
+            for tag in ("<think>", "</think>"):
+                quoted["content"] = quoted["content"].replace(self.quote(tag), tag)
+        return quoted
 
     def quote(self, value: Any) -> Any:
         """Keep users' text as text: a special token written in a message must not end a turn."""
@@ -134,21 +192,26 @@ class Renderer:
                 return value
             return self.special.sub(lambda found: found[0][0] + BREAK + found[0][1:], value)
         if isinstance(value, dict):
-            return {key: self.quote(item) for key, item in value.items()}
+            items = {self.quote(key): self.quote(item) for key, item in value.items()}
+            return Arguments(items, self.quote(value.text)) if type(value) is Arguments else items
         return [self.quote(item) for item in value] if isinstance(value, list) else value
 
 
-def must_show(reply: list[Message], preference: Preference) -> Iterator[str]:
-    """What a template that knows nothing of tools or reasoning would drop without a word."""
-    yield from (reply[-1].get(key, "") for key in ("content", "reasoning_content"))
-    calls = [call for turn in reply for call in turn.get("tool_calls", [])]
-    for tool in (*calls, *preference.template_options.get("tools", [])):
-        yield str(tool["function"].get("name", ""))
+def first_usable[T, R](attempt: Callable[[T], R], choices: Iterable[T]) -> R:
+    """If no choice is usable, the first one's reason is given."""
+    reasons = []
+    for choice in choices:
+        try:
+            return attempt(choice)
+        except Unusable as reason:
+            reasons.append(str(reason))
+    raise Unusable(reasons[0])
+
+
+def replies_of(preference: Preference) -> list[list[Message]]:
+    return [reply for reply in (preference.chosen, preference.rejected) if reply]
 
 
 def is_said(turn: Message) -> bool:
-    return bool(turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content"))
-
-
-def any_of(tokens: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+    calls = turn.get("tool_calls") or turn.get("function_calls")
+    return bool(turn["content"].strip() or calls or turn.get(REASONING))

@@ -11,15 +11,17 @@ from typing import Any, Protocol, cast
 import fsspec
 import numpy as np
 import xxhash
+from fsspec.implementations.local import LocalFileSystem
 
 from prefray.config import Source
 from prefray.data.containers import DAMAGE, SUFFIXES, IsHeader, Rows, numbered, read_rows
 from prefray.data.digest import file_digest
+from prefray.data.padding import Padded
+from prefray.data.splits import SPLITS, is_held_out, of_split
 from prefray.errors import PrefrayError, explained
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
-SPLITS = {"train": ("train",), "eval": ("test", "validation", "valid", "val", "eval", "dev")}
 
 
 class Part(Protocol):
@@ -27,6 +29,10 @@ class Part(Protocol):
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def place(self) -> str:
+        """The same for one file, however it was named."""
 
     def rows(self, is_header: IsHeader) -> Rows: ...
 
@@ -38,6 +44,12 @@ class File:
     name: str
     filesystem: fsspec.AbstractFileSystem
     path: str
+
+    @property
+    def place(self) -> str:
+        if isinstance(self.filesystem, LocalFileSystem):
+            return str(Path(self.filesystem._strip_protocol(self.path)).resolve())
+        return self.filesystem.unstrip_protocol(self.path)
 
     def rows(self, is_header: IsHeader) -> Rows:
         compression = COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
@@ -59,11 +71,20 @@ class InMemory:
     name: str
     data: Iterable[Any]
 
+    @property
+    def place(self) -> str:
+        return self.name
+
+    @property
+    def is_padded(self) -> bool:
+        """A `Dataset` holds objects as Arrow does, unless it has the feature that keeps JSON."""
+        return "Json(" not in str(getattr(self.data, "features", "Json("))
+
     def rows(self, is_header: IsHeader) -> Rows:
-        return numbered(map(without_arrays, self.data))
+        return numbered(map(Padded if self.is_padded else without_arrays, self.data))
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_128()
+        digest = xxhash.xxh3_128(seed=self.is_padded)
         with explained(f"cannot read {self.name}", pickle.PickleError, TypeError, RecursionError):
             for row in self.data:
                 digest.update(pickle.dumps(row))
@@ -71,10 +92,20 @@ class InMemory:
 
 
 def without_arrays(row: Any) -> Any:
-    """pandas hands out a row's lists as NumPy arrays."""
+    """pandas hands out a row's lists as NumPy arrays, where it read them through Arrow."""
     if not isinstance(row, dict):
         return row
-    return {k: v.tolist() if isinstance(v, np.ndarray | np.generic) else v for k, v in row.items()}
+    if any(isinstance(value, np.ndarray) for value in row.values()):
+        return Padded(plain(row))
+    return {name: v.item() if isinstance(v, np.generic) else v for name, v in row.items()}
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    return list(map(plain, value)) if isinstance(value, list) else value
 
 
 def from_python(data: Any, name: str) -> InMemory:
@@ -90,18 +121,21 @@ def from_python(data: Any, name: str) -> InMemory:
 
 def find(source: Source, purpose: str) -> list[Part]:
     """`purpose` is train or eval, and picks the split where the source names none."""
-    with explained(f"cannot read {source.path}", Exception):
-        files = find_files(source, purpose)
-    if files:
+    if files := files_of(source, purpose):
         if source.subset or source.revision:
             raise PrefrayError(f"{source.path} is not on the hub, so it has no subset or revision")
-        return list(files)
+        return files
     is_hub_id = (
         re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path) and suffix(source.path) not in SUFFIXES
     )
     if not is_hub_id:
         raise PrefrayError(f"no data file matches {source.path}")
     return [from_hub(source, purpose)]
+
+
+def files_of(source: Source, purpose: str) -> list[Part]:
+    with explained(f"cannot read {source.path}", Exception):
+        return list(find_files(source, purpose))
 
 
 def find_files(source: Source, purpose: str) -> list[File]:
@@ -126,25 +160,16 @@ def find_files(source: Source, purpose: str) -> list[File]:
         return [File(f"{source.path.rstrip('/')}/{n}", filesystem, f"{root}/{n}") for n in names]
     if source.split and glob.has_magic(path):
         raise PrefrayError("a pattern has no splits")
-    matches = sorted(filesystem.glob(path)) if glob.has_magic(path) else []
-    return [File(name, filesystem, name) for name in matches if is_data(name)]
-
-
-def of_split(names: list[str], split: str | None, purpose: str) -> list[str]:
-    """A folder that holds several splits gives only one, so that none leaks into another."""
-
-    def having(*words: str) -> list[str]:
-        pattern = f"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])"
-        return sorted(name for name in names if re.search(pattern, name, re.IGNORECASE))
-
-    if split:
-        if not having(split):
-            raise PrefrayError(f"no file in the folder has {split} in its name")
-        return having(split)
-    held_out = set(having(*SPLITS["eval"])) - set(having("train"))
-    if not (held_out and having("train")):
-        return sorted(names)
-    return sorted(held_out if purpose == "eval" else set(names) - held_out)
+    if not glob.has_magic(path):
+        return []
+    parts = filesystem._strip_protocol(path).split("/")
+    fixed = next(index for index, part in enumerate(parts) if glob.has_magic(part))
+    matches = {
+        "/".join(name.split("/")[fixed:]): name for name in filesystem.glob(path) if is_data(name)
+    }
+    is_asked_for = is_held_out("/".join(parts[fixed:])) or not matches
+    names = sorted(matches) if is_asked_for else of_split(list(matches), None, purpose)
+    return [File(matches[name], filesystem, matches[name]) for name in names]
 
 
 def from_hub(source: Source, purpose: str) -> Part:

@@ -1,6 +1,7 @@
 """Tokenise a part into an Arrow file, with a line for each pair, usable or not."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,6 +38,8 @@ SCHEMA = pa.schema(
         "text": pa.large_string(),  # As data/text.py writes it, before any cut.
         "prompt_cut": pa.bool_(),
         "reply_cut": pa.bool_(),
+        "remarks": pa.string(),  # What else the pair is counted under, a line for each.
+        "strings_as_chat": pa.bool_(),  # Null unless the row gave plain strings.
         # Hashes of the text before any cut, by which repeats are found.
         "prompt_key": pa.uint64(),
         "chosen_key": pa.uint64(),
@@ -58,24 +61,26 @@ class Entry(NamedTuple):
 
 
 def write_table(part: Part, recogniser: Recogniser, tokeniser: Tokeniser, path: Path) -> None:
-    def entries(rows: list[Raw]) -> Iterator[tuple[Entry, int]]:
+    convert = partial(converted, part.name, recogniser, tokeniser)
+    with pa.ipc.new_file(path, SCHEMA) as writer:
+        for table in parallel_map(convert, batched(raw_rows(part, recogniser))):
+            writer.write_table(table)
+
+
+def converted(name: str, recogniser: Recogniser, tokeniser: Tokeniser, rows: list[Raw]) -> pa.Table:
+    def entries() -> Iterator[tuple[Entry, int]]:
         for row, place, value in rows:
             try:
                 form, preferences = recogniser.read(value)
             except BadRow as error:
-                raise located(error, part, place, row) from None
+                raise located(error, name, place, row) from None
             yield from ((Entry(row, form, found), characters(found)) for found in preferences)
 
     def tokenised(batch: list[Entry]) -> pa.RecordBatch:
         pairs = tokeniser([entry.preference for entry in batch])
         return pa.RecordBatch.from_pylist(list(map(line, batch, pairs)), SCHEMA)
 
-    def converted(rows: list[Raw]) -> pa.Table:
-        return pa.Table.from_batches(map(tokenised, batched(entries(rows))), SCHEMA)
-
-    with pa.ipc.new_file(path, SCHEMA) as writer:
-        for table in parallel_map(converted, batched(raw_rows(part, recogniser))):
-            writer.write_table(table)
+    return pa.Table.from_batches(map(tokenised, batched(entries())), SCHEMA)
 
 
 def raw_rows(part: Part, recogniser: Recogniser) -> Iterator[tuple[Raw, int]]:
@@ -88,13 +93,13 @@ def raw_rows(part: Part, recogniser: Recogniser) -> Iterator[tuple[Raw, int]]:
                 row += 1
     except (BadRow, BadFile) as error:
         place = error.place if isinstance(error, BadFile) else place
-        raise located(error, part, place, row) from None
+        raise located(error, part.name, place, row) from None
 
 
-def located(error: Exception, part: Part, place: str, row: int) -> PrefrayError:
+def located(error: Exception, name: str, place: str, row: int) -> PrefrayError:
     if place.startswith("line"):
         place += f" (row {row})"
-    return PrefrayError(f"{', '.join(filter(None, [part.name, place]))}: {error}")
+    return PrefrayError(f"{', '.join(filter(None, [name, place]))}: {error}")
 
 
 def characters(found: Preference | Unusable) -> int:
@@ -136,6 +141,8 @@ def line(entry: Entry, pair: Tokenised | Unusable) -> dict[str, Any]:
         "text": written(preference),
         "prompt_cut": pair.prompt_cut,
         "reply_cut": pair.reply_cut,
+        "remarks": "\n".join(preference.remarks + pair.remarks) or None,
+        "strings_as_chat": preference.chat if preference.from_strings else None,
         "prompt_key": key(preference.prompt),
         "chosen_key": key(preference.chosen),
         "rejected_key": key(preference.rejected),

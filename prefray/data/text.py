@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from prefray.data.messages import Message
+from prefray.data.messages import REASONING, Message
 from prefray.data.pairset import PairSet
 from prefray.data.preference import Preference, Text
 
@@ -37,5 +37,5 @@ def readable(text: Text) -> str:
 
 def said(turn: Message) -> str:
     calls = (json.dumps(call, ensure_ascii=False) for call in turn.get("tool_calls", []))
-    reasoning = turn.get("reasoning_content") or turn.get("thinking")
+    reasoning = turn.get(REASONING)
     return "\n".join(filter(None, [reasoning, turn["content"], *calls]))

@@ -1,6 +1,7 @@
 """From preferences to token ids that fit the length limit, in batches."""
 
 import bisect
+import datetime
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,17 +18,24 @@ from prefray.data.render import Rendered, Renderer
 
 @dataclass(frozen=True, slots=True)
 class Tokenised:
+    """A pair as token ids, and what was cut from it."""
+
     prompt: Ids
     chosen: Reply
     rejected: Reply
     prompt_cut: bool = False
     reply_cut: bool = False
+    remarks: tuple[str, ...] = ()
 
 
 class Tokeniser:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, max_length: int) -> None:
+    """Turns preferences into token ids that fit the length limit."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, max_length: int, date: datetime.date | None = None
+    ) -> None:
         self.tokenizer, self.max_length = tokenizer, max_length
-        self.render, self.encode = Renderer(tokenizer), Encoder(tokenizer)
+        self.render, self.encode = Renderer(tokenizer, date), Encoder(tokenizer)
         # What the tokenizer puts before plain text: usually BOS, or nothing.
         with_special, bare = (
             tokenizer.encode("a", add_special_tokens=add) for add in (True, False)
@@ -73,10 +81,12 @@ class Tokeniser:
         context = prompt[:end] if rendered.chat else self.led(prompt[:end])
         chosen, rejected = (Reply(whole[end:], scored[end:]) for whole, scored in sides)
         if not (chosen.scored.any() and rejected.scored.any()):
-            return Unusable("empty reply")
+            unscored = any(rendering.unscored for rendering in rendered.replies)
+            return Unusable("no scored token" if unscored else "empty reply")
         if np.array_equal(chosen.ids, rejected.ids):
             return Unusable("identical replies")
-        return Tokenised(context if len(context) else self.empty_context, chosen, rejected)
+        context = context if len(context) else self.empty_context
+        return Tokenised(context, chosen, rejected, remarks=rendered.remarks)
 
     def fit(self, preference: Preference, pair: Tokenised) -> Tokenised | Unusable:
         """Drop the prompt's oldest turns until the replies have room, then cut their ends."""
@@ -94,6 +104,8 @@ class Tokeniser:
         )
         if np.array_equal(chosen.ids, rejected.ids):
             return Unusable("identical after cutting")
+        if not (chosen.scored.any() and rejected.scored.any()):
+            return Unusable("no scored token after cutting")
         return replace(pair, chosen=chosen, rejected=rejected, reply_cut=longest > room)
 
     def with_fewer_turns(self, preference: Preference, allowed: int) -> Tokenised | None:
@@ -124,7 +136,7 @@ class Tokeniser:
         return system + turns[start:]
 
     def prompt_ids(self, preference: Preference, turns: list[Message]) -> Ids:
-        ids = self.encode.texts([self.render.text(preference, turns, opened=True)])[0]
+        ids = self.encode.texts([self.render.prompt(preference, turns).prompt])[0]
         return ids if preference.chat else self.led(ids)
 
     def led(self, ids: Ids) -> Ids:

@@ -19,6 +19,7 @@ from prefray.driver.models import (
     length_limit,
     locate_policy,
     locate_reference,
+    policy_tokenizer,
     positions,
     refuse_other_vocabulary,
 )
@@ -114,7 +115,7 @@ def prepare_job(
     reference = locate_reference(config, policy)
     models = {policy, reference or policy}
     size = min(model.config().get_text_config().vocab_size for model in models)
-    tokenizer = policy.tokenizer()
+    tokenizer = policy_tokenizer(config, policy)
     refuse_other_vocabulary(reference or policy, policy)
     max_length = length_limit(config, models)
 

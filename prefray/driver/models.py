@@ -1,11 +1,16 @@
 """Find the models that a config names, and check that they suit each other."""
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
+from pathlib import Path
+
+from jinja2 import TemplateSyntaxError
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from prefray.config import Config
-from prefray.errors import PrefrayError
+from prefray.errors import PrefrayError, explained
 from prefray.model.locate import Located, locate
 from prefray.storage import Folder, fetched, folder_at
 
@@ -27,6 +32,39 @@ def locate_reference(config: Config, policy: Located) -> Located | None:
             config.reference.name, config.reference.revision, config.model.trust_remote_code
         )
     return policy if config.uses_reference else None
+
+
+def policy_tokenizer(config: Config, policy: Located) -> PreTrainedTokenizerBase:
+    """The policy's own, with `model.chat_template` in place of its template."""
+    tokenizer = policy.tokenizer()
+    if name := config.model.chat_template:
+        with explained(f"cannot use {name} as model.chat_template", Exception):
+            tokenizer.chat_template = chat_template(name, config.model.trust_remote_code)
+            refuse_broken_template(tokenizer)
+    return tokenizer
+
+
+def chat_template(name: str, trusted: bool) -> str | dict[str, str]:
+    path = Path(name).expanduser()
+    if path.is_file() or path.suffix in (".jinja", ".json"):
+        found = path.read_text(encoding="utf-8-sig")
+        found = json.loads(found).get("chat_template") if path.suffix == ".json" else found
+    else:
+        place = str(path) if path.is_dir() else name
+        found = AutoTokenizer.from_pretrained(place, trust_remote_code=trusted).chat_template
+    if not (isinstance(found, str | dict) and "messages" in str(found)):
+        raise PrefrayError("it holds no chat template")
+    return found
+
+
+def refuse_broken_template(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Any other fault may depend on the row, and is counted with the rows."""
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": "?"}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise PrefrayError(f"line {error.lineno}: {error.message}") from None
+    except Exception:
+        return
 
 
 def refuse_other_vocabulary(model: Located, policy: Located) -> None:

@@ -87,7 +87,7 @@ class Targets:
 class Objective:
     def __init__(self, config: LossConfig, function: LossFunction | None = None) -> None:
         self.config, self.loss = config, LOSSES[config.type]
-        self.function = function or self.loss.function
+        self.function, self.is_custom = function or self.loss.function, function is not None
 
     def compare(self, logps: Tensor, targets: Targets) -> Comparison:
         ratios = logps - targets.reference
@@ -104,11 +104,26 @@ class Objective:
         shares = self.shares(comparison.margin.detach(), targets)
         shifted = comparison.chosen + targets.offsets / comparison.beta
         comparison = replace(comparison, chosen=shifted)
-        sides = [self.function(comparison), self.function(comparison.flipped())]
-        if getattr(sides[0], "shape", None) != targets.labels.shape:
-            raise PrefrayError("a loss must return a tensor with one value for each pair")
+        counted = (targets.weights[:, None] * shares != 0).unbind(1)
+        sides = list(map(self.evaluate, (comparison, comparison.flipped()), counted))
         losses = torch.stack(sides, dim=1) - self.config.sft_weight * logps / targets.lengths
         return targets.weights * (shares * losses).sum(1)
+
+    def evaluate(self, comparison: Comparison, counted: Tensor) -> Tensor:
+        """A custom loss may be undefined where it does not count, and 0 times NaN is NaN.
+
+        The named losses are finite everywhere, and picking pairs would make a GPU wait.
+        """
+        if not self.is_custom:
+            return self.function(comparison)
+        (places,), zeros = counted.nonzero(as_tuple=True), torch.zeros_like(comparison.chosen)
+        if not len(places):
+            return zeros
+        picked: Any = {k: v[places] for k, v in vars(comparison).items() if isinstance(v, Tensor)}
+        values = self.function(replace(comparison, **picked))
+        if not isinstance(values, Tensor) or values.shape != places.shape:
+            raise PrefrayError("a loss must return a tensor with one value for each pair")
+        return zeros.index_put((places,), values.to(zeros))
 
     def shares(self, margins: Tensor, targets: Targets) -> Tensor:
         """How much of each pair counts as it stands, and how much reversed."""

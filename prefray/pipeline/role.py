@@ -10,7 +10,7 @@ from prefray.config import ConfigLike, load_config
 from prefray.data.account import account, refuse_losses
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer
-from prefray.driver.models import length_limit, locate_policy
+from prefray.driver.models import length_limit, locate_policy, policy_tokenizer
 from prefray.driver.staff import Staff, precision_for
 from prefray.errors import PrefrayError
 
@@ -30,7 +30,7 @@ class Role(ABC):
     def __init__(self, config: ConfigLike) -> None:
         self.config = load_config(config)
         self.model = locate_policy(self.config)
-        self.tokenizer = self.model.tokenizer()
+        self.tokenizer = policy_tokenizer(self.config, self.model)
         self.max_length = length_limit(self.config, [self.model])
         with ExitStack() as stack:
             stack.enter_context(connected())

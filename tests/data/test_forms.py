@@ -1,11 +1,21 @@
 import json
 import re
 
+import datasets
 import numpy as np
 import pytest
 
 from prefray import PrefrayError
-from tests.helpers import CHATML, assistant, decoded, make_tokenizer, prepare, system, user
+from tests.helpers import (
+    CHATML,
+    assistant,
+    decoded,
+    make_tokenizer,
+    prepare,
+    system,
+    user,
+    write_jsonl,
+)
 
 S, Q, A, Q2 = system("Be brief."), user("Hi?"), assistant("Hello."), user("Why?")
 GOOD, BAD = assistant("Because."), assistant("No.")
@@ -48,6 +58,15 @@ FORMS = {
         "chosen": [*HISTORY, GOOD],
         "rejected": [*HISTORY, BAD],
     },
+    "ms-swift": {"messages": [*HISTORY, GOOD], "rejected_response": "No."},
+    "ms-swift, whole": {"messages": [*HISTORY, GOOD], "rejected_messages": [*HISTORY, BAD]},
+    "one side alone": {"chosen": [GOOD], "rejected": [*HISTORY, BAD]},
+    "chosen as the prompt": {
+        "prompt": [*HISTORY, GOOD],
+        "chosen": [*HISTORY, GOOD],
+        "rejected": "No.",
+    },
+    "ranks": {"prompt": HISTORY, "responses": ["No.", "Because."], "ranks": [1, 0]},
     "written as JSON": {
         "chosen": json.dumps([*HISTORY, GOOD]),
         "rejected": json.dumps([*HISTORY, BAD]),
@@ -330,10 +349,109 @@ PLAIN = {"prompt": "Q", "chosen": "a", "rejected": "b"}
         (PLAIN | {"weight": "1,500"}, "weight should be a number"),
         (PLAIN | {"notes": nested(70)}, "nested over the limit of 64"),
         (PLAIN | {"chosen": "a" * 9_000_000}, "over the limit of 8,388,608 characters"),
+        ({"prompt": "Q", "response_a": "a", "response_b": "b", "pick": "a"}, "data.columns.vote"),
+        ({"prompt": "Q", "answers": ["a", "b"]}, "data.columns.scores"),
+        (PLAIN | {"chosen": [GOOD | {"weight": 0.5}]}, "a weight of 0 or 1"),
         ("text", "a row should be an object"),
     ],
-    ids=range(17),
+    ids=range(20),
 )
 def test_a_broken_or_ambiguous_row_is_named(row, message):
     with pytest.raises(PrefrayError, match=f"train_data, row 1: .*{re.escape(message)}"):
         prepare([PLAIN, row])
+
+
+def test_replies_and_their_judgements_may_each_have_a_column():
+    row = {"prompt": "Q:", "r1": "x", "r2": "y", "r3": "z", "n1": 2, "n2": 3, "n3": 1}
+    replies, numbers = {"responses": ["r1", "r2", "r3"]}, ["n1", "n2", "n3"]
+    by_score = [("y", "x", 1), ("x", "z", 1), ("y", "z", 1)]
+    assert judged([row], columns=replies | {"scores": numbers}) == by_score
+    assert judged([row], columns=replies | {"ranks": numbers}) == [
+        (worse, better, 1) for better, worse, _ in by_score
+    ]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "columns", "reading"),
+    [
+        (
+            {"instruction": "Q", "input": "x"},
+            {"instruction": "R", "input": ""},
+            {"prompt": ["instruction", "input"]},
+            "raw text",
+        ),
+        ({"prompt": "Q"}, {"prompt": "R", "system": "S"}, {}, "a chat"),
+        ({"prompt": "Q", "chat_template_kwargs": {"x": 1}}, {"prompt": "R"}, {}, "a chat"),
+    ],
+)
+def test_a_files_strings_have_one_reading(first, second, columns, reading):
+    rows = [row | {"chosen": "a", "rejected": "b"} for row in (first, second)]
+    assert prepare(rows, columns=columns)[1]["forms"] == [f"chosen and rejected, as {reading}"]
+
+
+def test_a_system_column_is_kept_beside_a_system_message():
+    row = FORMS["explicit prompt"]
+    assert decoded([row | {"system": "Be brief."}]) == CHAT
+    assert "system\nBe kind.\n\nBe brief.</s>" in decoded([row | {"system": "Be kind."}])[0][0]
+
+
+def test_a_chosen_reply_that_is_scored_lower_is_kept_and_counted():
+    rows = [PLAIN | {"prompt": str(n), "score_chosen": n, "score_rejected": 0} for n in (1, -1)]
+    assert prepare(rows)[1]["row_numbers"] == {"chosen scored below rejected": [1]}
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"train": False}])
+def test_a_turn_of_weight_0_is_read_but_not_scored(mark):
+    replies = [[A | mark, Q2, GOOD], [A, Q2, GOOD | mark], [GOOD | mark]]
+    rows = [{"prompt": [Q], "chosen": reply, "rejected": [BAD]} for reply in replies]
+    assert [chosen for _, chosen, _ in decoded(rows)] == ["Because.</s>\n", "Hello.</s>\n"]
+    assert prepare(rows)[1]["skipped"] == {"no scored token": 1}
+
+
+def test_cutting_never_leaves_a_reply_without_a_scored_token():
+    row = {"prompt": [Q], "chosen": [A | {"weight": 0}, Q2, GOOD], "rejected": [BAD]}
+    tokenizer, reasons = make_tokenizer(), set()
+    for limit in range(2, 60):
+        pairs, report = prepare([row], tokenizer, max_length=limit)
+        assert all(min(pair.lengths) > 0 for pair in pairs)
+        reasons |= report["skipped"].keys()
+    assert "no scored token after cutting" in reasons
+
+
+CALLS = "{{ tools | tojson }}" + CHATML.replace(
+    "{{ m.content }}",
+    "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}",
+)
+
+
+def calling(arguments, **more):
+    call = {"type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {
+        "prompt": [Q],
+        "chosen": [assistant("") | {"tool_calls": [call]}],
+        "rejected": [BAD],
+        **more,
+    }
+
+
+def arguments_in(source):
+    texts = (chosen for _, chosen, _ in decoded(source, make_tokenizer(CALLS)))
+    return [json.loads(text.removesuffix("</s>\n"))["arguments"] for text in texts]
+
+
+def test_nulls_in_json_are_given_and_those_that_arrow_adds_are_not(tmp_path):
+    given = [{"a": "x", "b": None}, {"c": {"d": None}}]
+    rows = list(map(calling, given))
+    assert arguments_in(rows) == arguments_in(write_jsonl(tmp_path / "a.jsonl", rows)) == given
+    schema = {"properties": {"b": {"type": "string"}}, "required": ["b"]}
+    given = [{"a": "x", "b": None}, {"b": "y"}]
+    rows = [calling(each, tools=[{"name": "f", "parameters": schema}]) for each in given]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "a.parquet")
+    assert arguments_in(tmp_path / "a.parquet") == given
+    report = prepare(tmp_path / "a.parquet", make_tokenizer(CALLS))[1]
+    assert report["row_numbers"] == {"null arguments dropped as padding": [1]}
+
+
+def test_the_older_form_of_a_call_is_read():
+    older = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": null}'}}
+    assert arguments_in([calling({}) | {"chosen": [older]}]) == [{"a": None}]

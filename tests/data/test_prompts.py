@@ -37,6 +37,10 @@ def test_a_row_of_pairs_gives_one_prompt_with_the_offline_ids(form, adds):
     [
         ({"prompt": "Total:"}, "raw"),
         ({"question": "Total:", "answer": "7"}, "raw"),
+        ({"question": "Total:", "answers": ["7", "seven"]}, "raw"),
+        ({"question": "Total:", "answers": [7]}, "raw"),
+        ({"question": "Total:", "answers": []}, "raw"),
+        ({"question": "Total:", "answers": {"text": ["7"]}}, "raw"),
         ({"prompt": "Total:", "chosen": None, "rejected": None}, "raw"),
         ({"prompt": "Total:", "response_a": "x", "response_b": "y", "vote": ""}, "raw"),
         ({"prompt": HISTORY}, "chat"),

@@ -113,15 +113,19 @@ def test_a_thinking_block_that_only_generation_opens_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("template", "prompt", "reason"),
+    ("template", "unusable", "reason"),
     [
-        (MISTRAL, [system("S"), user("Q")], "the chat template rewrites earlier turns"),
-        (GEMMA, [user("Q"), user("Q")], "the chat template refuses it: roles must alternate"),
+        (
+            MISTRAL,
+            row([system("S"), user("Q")], [assistant("a"), user("R"), assistant("b")]),
+            "the chat template rewrites earlier turns",
+        ),
+        (GEMMA, row([user("Q"), user("Q")]), "the chat template refuses it: roles must alternate"),
     ],
     ids=["rewritten", "refused"],
 )
-def test_a_row_that_the_template_cannot_render_is_refused_by_name(template, prompt, reason):
-    _, report = prepare([row([user("Q")]), row(prompt)], make_tokenizer(template))
+def test_a_row_that_the_template_cannot_render_is_refused_by_name(template, unusable, reason):
+    _, report = prepare([row([user("Q")]), unusable], make_tokenizer(template))
     assert report["row_numbers"] == {reason: [1]}
 
 
