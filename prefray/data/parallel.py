@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -30,10 +31,8 @@ def parallel_map[T, R](function: Callable[[T], R], items: Iterator[T]) -> Iterat
 
 
 def with_workers[T, R](function: Callable[[T], R], items: Iterator[T], count: int) -> Iterator[R]:
-    from ray.cloudpickle import dumps  # Slow to import. Rows may hold classes of the user's script.
-
     idle: SimpleQueue[Worker] = SimpleQueue()
-    pickled = dumps(function)
+    pickled = pickle.dumps(function)
 
     def ask(message: bytes, worker: Worker | None = None) -> Any:
         worker = worker or idle.get()
@@ -42,16 +41,22 @@ def with_workers[T, R](function: Callable[[T], R], items: Iterator[T], count: in
         finally:
             idle.put(worker)
 
+    def result(item: T, future: Future[R]) -> R:
+        try:
+            return future.result()
+        except pickle.UnpicklingError:  # It holds a class that only the user's script has.
+            return function(item)
+
     with ThreadPoolExecutor(count) as threads, ExitStack() as stack:
         for _ in range(count):
             stack.callback((worker := Worker()).stop)
             threads.submit(ask, pickled, worker)
-        waiting: deque[Future[R]] = deque()
+        waiting: deque[tuple[T, Future[R]]] = deque()
         for item in items:
             if idle.empty() and not waiting:
                 yield function(item)
                 continue
-            waiting.append(threads.submit(ask, dumps(item)))
+            waiting.append((item, threads.submit(ask, pickle.dumps(item))))
             if len(waiting) > 2 * count:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
+                yield result(*waiting.popleft())
+        yield from itertools.starmap(result, waiting)

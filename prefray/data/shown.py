@@ -44,8 +44,8 @@ def probe(preference: Preference) -> Preference:
     if options.get("tools"):
         options = options | {"tools": list(map(function, options["tools"]))}
     parts = (preference.prompt, preference.chosen, preference.rejected)
-    messages = (list(map(message, turns)) for turns in parts)
-    return Preference(*messages, chat=True, template_options=options)
+    prompt, chosen, rejected = (list(map(message, turns)) for turns in parts)
+    return Preference(prompt, chosen, rejected, chat=True, template_options=options)
 
 
 def is_text(value: Any) -> bool:

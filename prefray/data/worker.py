@@ -51,12 +51,20 @@ def serve(connection: Connection) -> None:
     function: Callable[[Any], Any] = pickle.loads(connection.recv_bytes())
     connection.send((None, None))
     while True:
-        item = connection.recv()
+        message = connection.recv_bytes()
+        answer: tuple[Any, Exception | None]
         try:
-            answer = function(item), None
+            answer = function(unpickled(message)), None
         except Exception as error:
             answer = None, error
         connection.send(answer)
+
+
+def unpickled(message: bytes) -> Any:
+    try:
+        return pickle.loads(message)
+    except (AttributeError, ImportError) as error:
+        raise pickle.UnpicklingError(error) from None
 
 
 if __name__ == "__main__":

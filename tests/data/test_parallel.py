@@ -2,6 +2,7 @@ import itertools
 import os
 import subprocess
 import sys
+from pickle import dumps
 
 import psutil
 import pytest
@@ -11,21 +12,25 @@ from prefray.data.parallel import with_workers
 from prefray.data.worker import Worker
 from tests.helpers import CHATML, decoded, make_tokenizer, text_rows
 
-SCRIPT = """
+PID = "__import__('os').getpid()"
+SCRIPT = f"""
 import itertools, os, threading
 from prefray.data.parallel import with_workers
 
+class Own(str): ...
+
 print("started")
 threading.Thread(target=threading.Event().wait, daemon=True).start()
-found = with_workers(lambda _: os.getpid(), itertools.count(), 2)
-print(next(pid for pid in found if pid != os.getpid()) > 0)
+found = with_workers(eval, itertools.cycle([{PID!r}, Own(0)]), 2)
+next(pid for pid in found if pid not in (0, os.getpid()))
+print(next(found))
 found.close()
 """
 
 
 def test_results_keep_their_order_as_workers_take_over_and_the_workers_end():
     seen, expected = set(), itertools.count()
-    for number, pid in with_workers(lambda n: (n, os.getpid()), itertools.count(), 2):
+    for number, pid in with_workers(eval, (f"{n}, {PID}" for n in itertools.count()), 2):
         assert number == next(expected)
         seen |= {pid} - {os.getpid()}
         if len(seen) == 2:
@@ -35,12 +40,11 @@ def test_results_keep_their_order_as_workers_take_over_and_the_workers_end():
 
 @pytest.mark.parametrize(
     ("fault", "error", "message"),
-    [(lambda: 1 / 0, ZeroDivisionError, "zero"), (lambda: os._exit(1), PrefrayError, "died")],
+    [("1 / 0", ZeroDivisionError, "zero"), ("__import__('os')._exit(1)", PrefrayError, "died")],
 )
 def test_a_workers_fault_is_raised(fault, error, message):
-    parent = os.getpid()
     with pytest.raises(error, match=message):
-        all(with_workers(lambda _: os.getpid() == parent or fault(), itertools.count(), 1))
+        all(with_workers(eval, itertools.repeat(f"{PID} == {os.getpid()} or {fault}"), 1))
 
 
 def test_a_script_with_threads_is_neither_forked_nor_run_again(tmp_path):
@@ -48,12 +52,10 @@ def test_a_script_with_threads_is_neither_forked_nor_run_again(tmp_path):
     command = [sys.executable, "-W", "error", tmp_path / "script.py"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert (result.stdout, result.stderr) == ("started\nTrue\n", "")
+    assert (result.stdout, result.stderr) == ("started\n0\n", "")
 
 
 def test_a_worker_gives_the_tokens_that_this_process_gives(monkeypatch):
-    from ray.cloudpickle import dumps
-
     def in_a_worker(function, items):
         worker = Worker()
         try:
