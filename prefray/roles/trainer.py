@@ -61,11 +61,12 @@ class Trainer(ScoringRole):
                 self.backend = sharded(policy)
             else:
                 self.backend = Single(policy)
-            self.model, self.forward = self.backend.model, self.backend.forward
+            self.model = self.backend.model
             self.as_adapter = lora.is_adapted(self.model) and not policy.merges
             if self.rank == 0:
                 self.exporter = Exporter(self.model, model, precision, self.as_adapter)
         super().__init__(self.backend.scorer, self.backend.why_plain)
+        self.forward = self.backend.forward
 
     def plan(self, longest_pair: int, sharers: int = 1) -> Plan:
         """Fit the packs to the memory that is free now, which `sharers` ranks draw on."""
