@@ -19,6 +19,7 @@ from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import DTYPES, local_device, settle
 from prefray.model.memory import TokenBytes
 from prefray.model.score import decoder_layers
+from prefray.model.towers import is_multimodal
 from prefray.storage import Folder, fetched, flush, remove, staged
 
 TAG, UNIVERSAL = "zero", "universal"
@@ -136,7 +137,7 @@ class Zero(Backend):
             flush(*(path for own in self.own_files() for path in local.glob(own)))
 
     def load(self, folder: Folder, ranks: int) -> None:
-        if ranks == self.ranks:
+        if ranks == self.ranks and not self.has_other_weights(folder):
             with fetched(folder, *self.own_files()) as local:
                 self.engine.load_checkpoint(local, TAG, load_module_strict=False)
         else:
@@ -144,6 +145,16 @@ class Zero(Backend):
                 self.engine._config.load_universal_checkpoint = True
                 self.engine.load_checkpoint(local, UNIVERSAL, load_module_strict=False)
                 self.engine._config.load_universal_checkpoint = False
+
+    def has_other_weights(self, folder: Folder) -> bool:
+        """Format 1 saved a multimodal model's towers too, which moves the bounds of each shard."""
+        if not is_multimodal(self.model):
+            return False
+        states = f"{TAG}/{'zero_pp_rank_0_' * (self.stage == 3)}mp_rank_00_model_states.pt"
+        with fetched(folder, states) as local:
+            saved = torch.load(local / states, "cpu", weights_only=False, mmap=True)
+        trained = sum(weight.requires_grad for weight in self.model.parameters())
+        return sum(map(len, saved["param_shapes"])) != trained
 
     def own_files(self) -> list[str]:
         return [f"{TAG}/*zero_pp_rank_{dist.get_rank()}_*", f"{TAG}/mp_rank_*"]

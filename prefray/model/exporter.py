@@ -89,8 +89,8 @@ class Exporter:
                 *settings.target_modules,
                 *map(renamed, settings.target_modules),
             }
-        if self.towers and not self.source.adapter:
-            settings.exclude_modules = lora.pattern_of(self.towers)
+        if self.towers and type(self.whole) is not type(self.model) and not self.source.adapter:
+            settings.exclude_modules = lora.pattern_of(sorted({*self.towers, *towers(self.model)}))
         with staged(folder) as local:
             lora.save_adapter({PEFT_PREFIX + k: w for k, w in weights.items()}, settings, local)
         self.processor.write(folder)

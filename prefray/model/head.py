@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prefray.model.towers import is_multimodal, language_decoder
+from prefray.model.towers import is_multimodal, language_decoder, output_head
 
 # Logits that are in fp32 at one time. On a CPU they should stay in the processor's cache.
 BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 27}
@@ -37,7 +37,7 @@ def split(model: PreTrainedModel) -> tuple[nn.Module, nn.Module]:
     output layer applies without prefray knowing of it.
     """
     decoder = body = language_decoder(model)
-    if is_multimodal(model) and model.get_output_embeddings() not in model.base_model.modules():
+    if is_multimodal(model) and output_head(model) not in model.base_model.modules():
         body = model.base_model  # It only adds other media to the decoder's input.
 
     def without_decoder(module: nn.Module) -> nn.Module:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import torch
+import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
@@ -14,7 +15,7 @@ from transformers.utils import logging
 from prefray.errors import PrefrayError, explained
 from prefray.model.locate import Located, embedding_rows
 from prefray.model.lora import base_name
-from prefray.model.towers import without_encoders
+from prefray.model.towers import without_encoders, without_speech
 
 type Precision = Literal["bf16", "fp32"]
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -98,8 +99,8 @@ def settle(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None
         buffer.data = buffer.data.to(local_device(), copy=True)
 
 
-def skeleton(source: Located, precision: Precision, kind: Any = None) -> PreTrainedModel:
-    model = (kind or source.trained_class).from_config(
+def skeleton(source: Located, precision: Precision) -> PreTrainedModel:
+    model = source.trained_class.from_config(
         source.config(), dtype=DTYPES[precision], trust_remote_code=source.trusted
     )
     return without_encoders(model)
@@ -109,6 +110,9 @@ def read(source: Located, kind: Any, **options: Any) -> PreTrainedModel:
     """The base model, in the shape that the source's adapter needs."""
     logging.disable_progress_bar()
     logging.set_verbosity_error()
+    if source.stored_config.model_type == "qwen2_5_omni":
+        own = transformers.Qwen2_5OmniForConditionalGeneration
+        kind = super(own, own)  # Its own loader adds the voices, and fails on a loading report.
     with explained(f"cannot load the weights of {source.name}", Exception):
         model, report = kind.from_pretrained(
             source.name, output_loading_info=True, **options, **source.options
@@ -118,8 +122,8 @@ def read(source: Located, kind: Any, **options: Any) -> PreTrainedModel:
         raise PrefrayError(
             f"{source.name} lacks {len(missing)} of the weights, such as {missing[0]}"
         )
-    if shapes and (rows := embedding_rows(model, shapes)):
-        resize_embeddings(model, rows)
+    if shapes and (rows := embedding_rows(without_speech(model), shapes)):
+        resize_embeddings(without_speech(model), rows)
     for module in model.modules():
         if type(module) is NewGELUActivation:  # The same formula, in one pass where it takes eight.
             module.forward = nn.GELU("tanh").forward

@@ -29,6 +29,7 @@ from transformers.models.auto.modeling_auto import (
 
 from prefray.data.digest import file_digest, text_digest
 from prefray.errors import PrefrayError, explained
+from prefray.model.towers import without_speech
 
 ADAPTER_CONFIG = "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
@@ -72,7 +73,7 @@ class Located:
         if self.adapter and self.adapter_has_base_weights:
             with torch.device("meta"):
                 model = kind.from_config(copy.deepcopy(config), trust_remote_code=self.trusted)
-            if rows := embedding_rows(model, self.adapter.shapes):
+            if rows := embedding_rows(without_speech(model), self.adapter.shapes):
                 config.get_text_config().vocab_size = rows
         return config
 

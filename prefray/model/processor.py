@@ -13,6 +13,8 @@ SETTINGS = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
+VOICES = "spk_dict.pt"
+"""Qwen2.5-Omni does not load without it."""
 
 
 class ProcessorFiles:
@@ -20,13 +22,15 @@ class ProcessorFiles:
 
     def __init__(self, source: Located) -> None:
         self.settings: dict[str, dict[str, Any]] = {}
-        self.code: dict[str, bytes] = {}
+        self.copies: dict[str, bytes] = {}
         for part in filter(None, [source, source.adapter] if source.is_multimodal else []):
             for path in filter(None, map(part.file, SETTINGS)):
                 self.settings[path.name] = found = json.loads(path.read_bytes())
                 modules = (name.partition(".")[0] for name in found.get("auto_map", {}).values())
                 for code in filter(None, (part.file(f"{module}.py") for module in modules)):
-                    self.code[code.name] = code.read_bytes()
+                    self.copies[code.name] = code.read_bytes()
+        if source.is_multimodal and (voices := source.file(VOICES)):
+            self.copies[VOICES] = voices.read_bytes()
         has_template = any("chat_template" in found for found in self.settings.values())
         self.tokenizer_template = source.tokenizer().chat_template if has_template else None
 
@@ -38,5 +42,5 @@ class ProcessorFiles:
             for name, found in self.settings.items():
                 if kept := {k: v for k, v in found.items() if k != "chat_template" or not replaced}:
                     (local / name).write_text(json.dumps(kept, indent=2) + "\n")
-            for name, code in self.code.items():
-                (local / name).write_bytes(code)
+            for name, content in self.copies.items():
+                (local / name).write_bytes(content)

@@ -16,16 +16,31 @@ def language_decoder(model: PreTrainedModel) -> nn.Module:
     """The part that turns tokens into final hidden states."""
     if not is_multimodal(model):
         return getattr(model.base_model, "decoder", model.base_model)
-    embeddings = model.get_input_embeddings()
+    return around_embeddings(model)[-1]
+
+
+def output_head(model: PreTrainedModel) -> nn.Module | None:
+    """Some multimodal classes leave it to a model within them to name it."""
+    return next(filter(None, (m.get_output_embeddings() for m in around_embeddings(model))), None)
+
+
+def around_embeddings(model: PreTrainedModel) -> list[PreTrainedModel]:
+    """The models that hold the token embeddings, from the outermost to the innermost."""
+    embeddings = without_speech(model).get_input_embeddings()
     models = (part for part in model.modules() if isinstance(part, PreTrainedModel))
-    return [part for part in models if embeddings in part.modules()][-1]
+    return [part for part in models if embeddings in part.modules()]
+
+
+def without_speech(model: PreTrainedModel) -> PreTrainedModel:
+    """A model that also speaks has no forward of its own. Its `thinker` writes the text."""
+    return getattr(model, "thinker", model)
 
 
 def towers(model: PreTrainedModel) -> list[str]:
     """The paths of the encoders of other media, and of whatever joins them to the decoder."""
     if not is_multimodal(model):
         return []
-    decoder, head = language_decoder(model), model.get_output_embeddings()
+    decoder, head = language_decoder(model), output_head(model)
     found: list[str] = []
     for path, part in model.named_modules():
         if path and is_within(path, found):
@@ -50,6 +65,7 @@ def freeze_towers(model: PreTrainedModel) -> None:
 
 def without_encoders(model: PreTrainedModel) -> PreTrainedModel:
     """Remove the encoders, and freeze the small parts around them, which some models always run."""
+    model = without_speech(model)
     paths, removed = towers(model), list[str]()
     for path, part in list(model.named_modules()):
         if isinstance(part, PreTrainedModel) and is_within(path, paths):
@@ -64,7 +80,7 @@ def renaming(model: PreTrainedModel, other: PreTrainedModel) -> Callable[[str], 
     """From one class's names of a language model's weights to another's."""
 
     def paths(of: PreTrainedModel) -> list[str]:
-        return [path_of(of, part) for part in (of.get_output_embeddings(), language_decoder(of))]
+        return [path_of(of, part) for part in (output_head(of), language_decoder(of))]
 
     moves = [] if type(model) is type(other) else list(zip(paths(model), paths(other), strict=True))
 
@@ -74,7 +90,7 @@ def renaming(model: PreTrainedModel, other: PreTrainedModel) -> Callable[[str], 
     return renamed
 
 
-def path_of(model: nn.Module, part: nn.Module) -> str:
+def path_of(model: nn.Module, part: nn.Module | None) -> str:
     return next(path for path, module in model.named_modules() if module is part)
 
 

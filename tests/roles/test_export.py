@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as tf
@@ -17,7 +18,16 @@ from prefray.roles.reference import Reference
 from prefray.roles.trainer import Trainer
 from tests.helpers import make_tokenizer, own_logps, random_pairs, save_model
 from tests.online.helpers import largest_error, random_requests
-from tests.roles.starts import ADAPTERS, MULTIMODAL, loaded, save_base, save_start
+from tests.roles.starts import (
+    ADAPTERS,
+    MROPE,
+    MULTIMODAL,
+    QWEN_VISION,
+    TEXT,
+    loaded,
+    save_base,
+    save_start,
+)
 
 PAIRS = random_pairs([(9, 5, 7), (3, 8, 2)])
 LORA, MERGE = "model.lora.rank=2", "model.lora.merge=true"
@@ -114,6 +124,24 @@ def test_the_generator_follows_the_trainer(config, tmp_path, kind, overrides):
     assert error(tmp_path / "out") < 1e-4
     generator.read(locate(str(start)))
     assert error(start) < 1e-4
+
+
+@pytest.mark.parametrize("overrides", ["", LORA, MERGE])
+def test_a_model_that_also_speaks_trains_the_part_that_writes(config, tmp_path, overrides):
+    audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "output_dim": 32}
+    thinker = {"text_config": TEXT | MROPE, "vision_config": QWEN_VISION, "audio_config": audio}
+    shape = tf.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
+    auto, base = tf.AutoModelForMultimodalLM, tmp_path / "base"
+    auto.from_config(shape).save_pretrained(base)
+    torch.save({}, base / "spk_dict.pt")
+    trainer = trainer_of(config, base, overrides)
+    trainer.step(PAIRS, np.zeros((2, 2), np.float32), 1e-2)
+    trainer.export(tmp_path / "out")
+    if overrides == LORA:
+        after = peft.PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path / "out")
+    else:
+        after = auto.from_pretrained(tmp_path / "out")
+    np.testing.assert_allclose(scores(after.thinker), trainer.score(PAIRS), 1e-5)
 
 
 def test_a_checkpoint_names_the_weights_as_the_causal_class_does(config, tmp_path):

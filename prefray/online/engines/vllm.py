@@ -16,7 +16,7 @@ from prefray.model import lora
 from prefray.model.export import Weights, as_stored
 from prefray.model.load import DTYPES, Precision, skeleton
 from prefray.model.locate import Located
-from prefray.model.towers import is_within, path_of, renaming, towers
+from prefray.model.towers import is_within, output_head, path_of, renaming, towers
 from prefray.model.weights import is_tied, unties
 from prefray.online.engines.base import Engine, Request, Sample, Sampling
 
@@ -68,7 +68,9 @@ class VllmEngine(Engine):
             )
         with torch.device("meta"):
             self.model = skeleton(model, precision)
-            self.whole = skeleton(model, precision, model.whole_class)
+            self.whole = model.whole_class.from_config(
+                model.config(), trust_remote_code=model.trusted
+            )
         lora.adapt(self.model, model)
         self.tied = is_tied(self.model) and not unties(self.model)
         if not on_gpu and any(".experts." in name for name in self.model.state_dict()):
@@ -150,7 +152,7 @@ class VllmEngine(Engine):
             self.llm.wake_up(tags=["weights"])
         self.llm.start_weight_update()
         renamed, skipped = renaming(self.model, self.whole), towers(self.whole)
-        head = path_of(self.model, self.model.get_output_embeddings())
+        head = path_of(self.model, output_head(self.model))
         for bucket in buckets:
             if self.tied and f"{head}.weight" in bucket:
                 raise PrefrayError(
