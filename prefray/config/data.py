@@ -63,6 +63,8 @@ class Columns(Section):
 
 
 class Source(Section):
+    """Where some rows are."""
+
     path: Name
     """A file, a folder, a glob, a URL or a hub id."""
     subset: Name | None = None
@@ -81,6 +83,8 @@ Sources = Annotated[list[Source], BeforeValidator(as_sources)]
 
 
 class DataConfig(Section):
+    """Which rows to read, and how they become tokens."""
+
     train: Sources = []
     """One source or a list of them, each a path or a section."""
     eval: Sources = []

@@ -21,6 +21,8 @@ from prefray.losses import LOSSES, LossFunction
 
 
 class LoraConfig(Section):
+    """The adapter to train."""
+
     DEFAULT_RANK: ClassVar = 16
 
     rank: PositiveInt | None = None
@@ -34,6 +36,8 @@ class LoraConfig(Section):
 
 
 class ModelConfig(Section):
+    """The model to train."""
+
     name: Name
     """A hub id or a folder, of a model or of a LoRA adapter to go on training."""
     revision: Name | None = None
@@ -49,6 +53,8 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
+    """The optimizer and the length of the run."""
+
     batch_size: PositiveInt = 32
     """Pairs an update, over all workers. An epoch's last batch may be smaller."""
     epochs: PositiveInt | None = None
@@ -79,6 +85,8 @@ class TrainConfig(Section):
 
 
 class EvalConfig(Section):
+    """When and how to evaluate."""
+
     every: PositiveInt | None = None
     """Updates between evaluations; by default, an epoch's. There is always one at the end."""
     win_rate: GenerationConfig | None = None
@@ -86,6 +94,8 @@ class EvalConfig(Section):
 
 
 class TrainerConfig(RoleConfig):
+    """The actors that train."""
+
     gpus: Annotated[int, Field(ge=0, le=1)] | None = None
     """For each worker. By default 1 if the cluster has GPUs."""
     backend: Literal["torch", "deepspeed"] = "torch"
@@ -115,6 +125,8 @@ class TrainerConfig(RoleConfig):
 
 
 class ReferenceConfig(RoleConfig):
+    """The reference model and its actors."""
+
     name: Name | None = None
     """Another model with the same vocabulary. By default, the policy as it starts."""
     revision: Name | None = None
@@ -124,6 +136,8 @@ class ReferenceConfig(RoleConfig):
 
 
 class CheckpointConfig(Section):
+    """When to save checkpoints, and how many to keep."""
+
     every: PositiveInt | None = 200
     """Updates between checkpoints. With `null`, one is saved only when the run is stopped."""
     keep: PositiveInt = 2
@@ -131,6 +145,8 @@ class CheckpointConfig(Section):
 
 
 class ClusterConfig(Section):
+    """How long to wait for the cluster, and how often to recover."""
+
     wait: NonNegativeFloat | None = None
     """Seconds to wait for nodes or busy resources. By default 900 on an autoscaling cluster;
     on another, 30 for what is busy and none for what is absent."""
@@ -142,6 +158,8 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
+    """All the settings of a run."""
+
     output: Name
     """A folder or an object-store URL. If it holds this same run, the run resumes."""
     cache_dir: Name | None = "~/.cache/prefray"

@@ -39,6 +39,8 @@ DAMAGE = (
 
 
 class BadFile(Exception):
+    """A file that cannot be read on from this place."""
+
     def __init__(self, cause: str, place: str = "") -> None:
         super().__init__(cause)
         self.place = place

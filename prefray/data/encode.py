@@ -32,6 +32,10 @@ class Encoder:
             if resize := getattr(self.backend.model, "_resize_cache", None):
                 resize(CACHED_WORDS)
 
+    def __reduce__(self) -> tuple[type, tuple[PreTrainedTokenizerBase]]:
+        """A pickled tokenizer forgets the size of its cache."""
+        return Encoder, (self.tokenizer,)
+
     def groups(self, groups: list[list[str]]) -> list[list[Ids]]:
         """The first text of each group is the prompt."""
         asked = [with_tails(texts) for texts in groups]

@@ -11,6 +11,7 @@ from typing import Any
 
 MAX_ROW_CHARS = 1 << 23
 MAX_DEPTH = 64
+NO_NUMBER = ("NA", "N/A", "NAN")
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARS:,} characters"
 TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels"
 # NumPy prints an array of objects with no commas between them. Group 1 passes over strings.
@@ -80,7 +81,7 @@ def text(value: Any, name: str) -> str:
 
 def number(value: Any, name: str) -> float | None:
     """None where there is none. A decimal comma is read unless it could mark thousands."""
-    if is_blank(value) or (isinstance(value, str) and value.strip() in ("NA", "N/A", "NaN")):
+    if is_blank(value) or (isinstance(value, str) and value.strip().upper() in NO_NUMBER):
         return None
     written = value
     if isinstance(value, str) and not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value.strip()):

@@ -151,6 +151,8 @@ def both(row: Row, first: str, second: str) -> tuple[Text, Text]:
 
 @dataclass(frozen=True)
 class Form:
+    """The columns that mark a form, and how to read it."""
+
     name: str
     needs: tuple[str, ...]
     read: Callable[[Row, Columns], Iterator[Candidate]]

@@ -11,6 +11,8 @@ from prefray.errors import PrefrayError
 
 
 class Order:
+    """Which pairs each update trains on."""
+
     def __init__(self, pairs: PairSet, config: Config) -> None:
         self.seed, self.shuffle = config.seed, config.data.shuffle
         self.batch_size = config.train.batch_size

@@ -14,6 +14,8 @@ type Logps = NDArray[np.float32]
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A reply's tokens, and which of them are scored."""
+
     ids: Ids
     scored: NDArray[np.bool_]
     """False where a user or a tool speaks inside a reply of several turns."""
@@ -21,6 +23,8 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Pair:
+    """A prompt and two replies, as tokens."""
+
     row: int
     """Position in the input, from 0."""
     prompt: Ids

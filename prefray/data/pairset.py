@@ -15,6 +15,8 @@ type Indices = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class PairSet:
+    """Some of the usable pairs of a table."""
+
     table: pa.Table
     """As data/table.py writes it, with rows numbered over all sources, and a `source` column."""
     lines: Indices

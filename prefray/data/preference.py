@@ -22,6 +22,8 @@ class Unusable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Preference:
+    """A prompt, two replies and their label, as messages."""
+
     prompt: list[Message]
     chosen: list[Message]
     rejected: list[Message]

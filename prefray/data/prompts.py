@@ -39,6 +39,8 @@ NO_REPLY = Reply(np.zeros(0, np.int32), np.zeros(0, bool))
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A prompt to generate from, as tokens and as the row has it."""
+
     row: int
     ids: Ids
     messages: list[Message]

@@ -41,6 +41,8 @@ class Part(Protocol):
 
 @dataclass(frozen=True)
 class File:
+    """A data file, here or in an object store."""
+
     name: str
     filesystem: fsspec.AbstractFileSystem
     path: str
@@ -68,6 +70,8 @@ class File:
 
 @dataclass(frozen=True)
 class InMemory:
+    """Rows from Python or from the hub."""
+
     name: str
     data: Iterable[Any]
 

@@ -49,12 +49,16 @@ SCHEMA = pa.schema(
 
 
 class Raw(NamedTuple):
+    """A row as it was read, with its place."""
+
     row: int
     place: str
     value: Mapping[str, Any]
 
 
 class Entry(NamedTuple):
+    """One of a row's preferences, or why it is unusable."""
+
     row: int
     form: str
     preference: Preference | Unusable

@@ -31,6 +31,8 @@ from prefray.online.judges.function import JudgeFunction
 
 @dataclass(frozen=True)
 class Job:
+    """A run's config with its models and its data."""
+
     config: Config
     policy: Located
     reference: Located | None

@@ -85,6 +85,8 @@ class Targets:
 
 
 class Objective:
+    """The configured loss, or the user's own, with its options."""
+
     def __init__(self, config: LossConfig, function: LossFunction | None = None) -> None:
         self.config, self.loss = config, LOSSES[config.type]
         self.function, self.is_custom = function or self.loss.function, function is not None

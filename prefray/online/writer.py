@@ -18,6 +18,8 @@ CONTEXT_TOKENS = 8
 
 
 class Writer:
+    """Turns prompts into requests for an engine, and its samples into text."""
+
     def __init__(
         self,
         config: GenerationConfig,

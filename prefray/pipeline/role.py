@@ -25,6 +25,8 @@ def usable(preparer: Preparer, rows: Rows) -> PairSet:
 
 
 class Role(ABC):
+    """A team of actors that a user drives directly."""
+
     name: ClassVar[str]
 
     def __init__(self, config: ConfigLike) -> None:

@@ -395,6 +395,11 @@ def test_a_system_column_is_kept_beside_a_system_message():
     assert "system\nBe kind.\n\nBe brief.</s>" in decoded([row | {"system": "Be kind."}])[0][0]
 
 
+@pytest.mark.parametrize("cell", ["NA", "n/a", "nan", ""])
+def test_a_score_may_be_absent(cell):
+    assert judged([PLAIN | {"score_chosen": cell, "score_rejected": cell}]) == [("a", "b", 1)]
+
+
 def test_a_chosen_reply_that_is_scored_lower_is_kept_and_counted():
     rows = [PLAIN | {"prompt": str(n), "score_chosen": n, "score_rejected": 0} for n in (1, -1)]
     assert prepare(rows)[1]["row_numbers"] == {"chosen scored below rejected": [1]}

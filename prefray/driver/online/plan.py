@@ -56,6 +56,8 @@ class OfflineShare:
 
 @dataclass(frozen=True)
 class Generation:
+    """What a job needs in order to generate and judge replies."""
+
     writer: Writer
     judge: Brief
     held_out: list[Prompt]
