@@ -10,6 +10,7 @@ import urllib.request
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import anyio
 import numpy as np
 import pytest
 
@@ -27,7 +28,8 @@ KEY = "sk-not-for-logs"
 
 @pytest.fixture
 def endpoint(monkeypatch):
-    """Judges with a server that answers `respond(question, body)`: text, or (status, body)."""
+    """Judges with a server that answers `respond(question, body)`: text, or a tuple of
+    the status, the body and any headers."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
 
     class Handler(BaseHTTPRequestHandler):
@@ -40,7 +42,8 @@ def endpoint(monkeypatch):
             with suppress(OSError):
                 self.send_response(answer[0])
                 self.send_header("Content-Type", "application/json")
-                self.send_header("Retry-After-Ms", "1")
+                for header in (answer[2] if answer[2:] else {"Retry-After-Ms": "1"}).items():
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(json.dumps(answer[1]).encode())
 
@@ -153,6 +156,69 @@ def test_settings_that_the_endpoint_refuses_are_dropped(endpoint):
     verdict, error, requests = endpoint(respond, options={"max_tokens": "9"})
     assert error is None and verdict.failed == 0
     assert {(request["max_tokens"], request["temperature"]) for request in requests} == {(9, 0)}
+
+
+def test_a_reasoning_model_gets_the_fields_that_it_takes(endpoint):
+    complaints = {
+        "max_tokens": "'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
+        "temperature": "'temperature' does not support 0. Only the default (1) is supported.",
+        "logprobs": "'logprobs' is not supported with this model.",
+    }
+
+    def respond(_, body):
+        refused = [name for name in complaints if name in body]
+        return (400, {"error": {"message": complaints[refused[0]]}}) if refused else "B"
+
+    options = {"max_tokens": 900, "temperature": 0.2, "seed": 3}
+    verdict, error, requests = endpoint(respond, "abcd", options=options, concurrency=3)
+    assert (error, verdict.failed) == (None, 0)
+    assert (requests[-1]["max_completion_tokens"], requests[-1]["seed"]) == (900, 3)
+    assert len(requests) <= 12 + 3 * len(complaints)
+
+
+def test_another_refused_option_is_an_error_that_names_it(endpoint):
+    verdict, error, requests = endpoint(lambda *_: (400, {"error": "no seed"}), options={"seed": 3})
+    assert (verdict.failed, len(requests)) == (2, 2) and "no seed" in error
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds for which the client would have slept."""
+    asked = []
+
+    async def sleep(seconds):
+        asked.append(seconds)
+
+    monkeypatch.setattr(anyio, "sleep", sleep)
+    return asked
+
+
+@pytest.mark.parametrize(("headers", "seconds"), [({}, 30), ({"Retry-After": "3"}, 3)])
+def test_a_rate_limit_is_waited_out(endpoint, pauses, headers, seconds):
+    answers = iter([(429, {"error": "slow down"}, headers)] * 2 + ["A", "B"])
+    verdict, error, _ = endpoint(lambda *_: next(answers), concurrency=1)
+    assert (error, verdict.failed, pauses) == (None, 0, [seconds] * 2)
+
+
+def test_a_spent_quota_is_not_waited_for_with_every_pair(endpoint, pauses):
+    spent = 429, {"error": "insufficient_quota"}, {}
+    verdict, error, requests = endpoint(lambda *_: spent, "abcdef", concurrency=1, retries=1)
+    assert (verdict.failed, len(requests)) == (30, 4) and "insufficient_quota" in error
+
+
+@pytest.mark.parametrize(
+    ("message", "reason", "words"),
+    [
+        ({"refusal": "I cannot help."}, "stop", "refused to judge: 'I cannot help.'"),
+        ({}, "content_filter", "content filter"),
+        ({"content": ""}, "length", "raise max_tokens"),
+        ({"content": "Both"}, "stop", "not A, B or TIE: 'Both'"),
+    ],
+)
+def test_a_missing_answer_names_its_cause(endpoint, message, reason, words):
+    choice = {"message": message, "finish_reason": reason}
+    verdict, error, _ = endpoint(lambda *_: (200, {"choices": [choice]}))
+    assert verdict.failed == 2 and words in error
 
 
 @pytest.mark.vllm
