@@ -1,4 +1,5 @@
 # A KubeRay RayJob for configs/8b-one-node.yaml. Not yet run on Kubernetes.
+# It needs KubeRay 1.6 or later.
 # Build an image with prefray and its `jobs` extra installed, and this repository at /opt/prefray.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -14,6 +15,8 @@ spec:
       HF_HOME: /mnt/shared/huggingface
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token  # KubeRay makes the token, and gives it to the cluster's pods and the submitter.
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"  # The head runs only the driver.

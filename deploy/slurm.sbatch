@@ -12,7 +12,12 @@
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-head=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}')
+# Another node looks the head up, since a node's own name often leads to 127.0.1.1.
+head=$(srun -N1 -n1 -w "${nodes[-1]}" getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 {print $1}') || true
+if [[ -z $head || ($head == 127.* && ${#nodes[@]} -gt 1) ]]; then
+  echo "${nodes[-1]} has no address for ${nodes[0]} other than loopback" >&2
+  exit 1
+fi
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_USAGE_STATS_ENABLED=0
 
@@ -26,7 +31,18 @@ for node in "${nodes[@]:1}"; do
   srun -N1 -n1 -w "$node" ray start --address="$head:6379" --block &
 done
 
+export RAY_ADDRESS="$head:6379"
+python - "${#nodes[@]}" <<'PYTHON'
+import sys, time, ray
+
+ray.init(logging_level="error")
+deadline = time.monotonic() + 600
+while (joined := sum(node["Alive"] for node in ray.nodes())) < int(sys.argv[1]):
+    if time.monotonic() > deadline:
+        sys.exit(f"only {joined} of {sys.argv[1]} nodes joined Ray in 10 minutes")
+    time.sleep(1)
+PYTHON
+
 # Fifteen minutes before the limit, the signal reaches this process alone, which saves and exits.
 # Submitting the same command again resumes.
-export RAY_ADDRESS="$head:6379"
-exec python -m prefray train "$@" cluster.wait=600
+exec python -m prefray train "$@"
