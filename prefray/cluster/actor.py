@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Concatenate
 
 import ray
+from huggingface_hub import constants, get_token
 
-from prefray.cluster.host import BrokenLink, Host, Raised, call, create, encode, run
+from prefray.cluster.host import BrokenLink, Host, Raised, call, create, encode, log_in, run
 from prefray.errors import Lost, MemoryKill
 
 # By default glibc returns each large tensor to the kernel, and then faults it in page by page.
@@ -21,6 +22,8 @@ CAUSE_SECONDS = 3
 
 @dataclass(frozen=True)
 class Pending[T]:
+    """The answer to a call, which may not have come yet."""
+
     owner: str
     reference: Any
     timeout: float
@@ -72,6 +75,9 @@ class Actor[R]:
         self.name, self.timeout = name, timeout
         host: Any = ray.remote(Host)
         self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote()
+        # As a call, since Ray logs and shows an actor's `runtime_env`.
+        if not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and (token := get_token()):
+            self.run(log_in, token)
 
     def run[**P, T](
         self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs

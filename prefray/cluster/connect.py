@@ -5,19 +5,17 @@ import os
 import secrets
 import signal
 import site
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from subprocess import Popen
-from unittest.mock import patch
 
-import psutil
 import ray
-from ray._private import ray_constants, services
 
 from prefray.cluster import sigterm
 from prefray.cluster.janitor import swept_folder
+from prefray.cluster.ray_internals import SET_BY_INIT, loopback_only, shut_down_by_killing
 from prefray.errors import explained
 
 # One for the life of the process, because Ray reads it once.
@@ -67,16 +65,12 @@ def connection() -> Iterator[None]:
 def embedded() -> Iterator[None]:
     """A Ray that listens on loopback only and calls no outside address."""
     settings = {
-        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # Keeps every port on loopback.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps every port on loopback.
         "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", TOKEN),
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",  # At Ray's 15, actors starve beside any busy process.
     }
-    with (
-        swept_folder() as folder,
-        patch.dict(os.environ, settings),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # Read when Ray was imported.
-    ):
+    with swept_folder() as folder, environment(settings | SET_BY_INIT), loopback_only():
         # Ray's head asks cloud metadata addresses where it runs, unless its home has this file.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = {"env_vars": {"HOME": str(Path.home())}}
@@ -84,13 +78,14 @@ def embedded() -> Iterator[None]:
         threads = os.environ.get("OMP_NUM_THREADS", "")
         try:
             with (
-                patch.dict(os.environ, private_home),
+                environment(private_home),
                 sigterm.blocked(),
                 explained("cannot start Ray", OSError),
             ):
                 ray.init(
                     address="local",
                     num_cpus=int(threads) if threads.isdigit() and int(threads) else None,
+                    num_gpus=0 if sys.platform == "darwin" else None,  # Ray counts Apple's too.
                     include_dashboard=False,
                     object_store_memory=OBJECT_STORE_BYTES,
                     runtime_env=real_home,
@@ -99,13 +94,18 @@ def embedded() -> Iterator[None]:
                 )
             yield
         finally:
-            with patch.object(services.ConsolePopen, "terminate", kill_with_children):
-                ray.shutdown(wait_for_processes=True)
+            shut_down_by_killing()
 
 
-def kill_with_children(process: Popen[bytes]) -> None:
-    """Ray would ask each of its processes to end, with the signal that they do not get."""
-    root = psutil.Process(process.pid)
-    for member in (root, *root.children(recursive=True)):
-        with suppress(psutil.Error):
-            member.kill()
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set the variables for the block. What the block itself changes stays changed."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if os.environ.get(name) == variables[name]:
+                del os.environ[name]
+                os.environ.update({} if value is None else {name: value})

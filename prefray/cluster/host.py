@@ -1,6 +1,7 @@
 """What runs in an actor's process: it takes messages, and answers with values or errors."""
 
 import gc
+import os
 import pickle
 import re
 import traceback
@@ -24,6 +25,8 @@ class BrokenLink(Lost):
 
 @dataclass(frozen=True)
 class Raised:
+    """An error on its way to the driver, as a value."""
+
     error: Exception
 
 
@@ -64,6 +67,11 @@ def call(host: Host, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     if host.role is None:
         raise PrefrayError("the role could not be created")
     return method(host.role, *args, **kwargs)
+
+
+def log_in(token: str) -> None:
+    """Use the driver's token for the Hugging Face hub, without storing it."""
+    os.environ["HF_TOKEN"] = token
 
 
 def encode(action: Callable[..., Any], *args: Any, **kwargs: Any) -> bytes:

@@ -4,18 +4,26 @@ import os
 from dataclasses import dataclass, field
 
 import ray
-from ray._private.state import state
+
+from prefray.cluster.ray_internals import autoscaler_groups
 
 MOST_OF_A_KIND = 1024
+NODE_ID = "ray.io/node-id"
 
 
 @dataclass(frozen=True)
 class Node:
+    """One machine's resources and labels."""
+
     cpus: float
     gpus: int = 0
     labels: dict[str, str] = field(default_factory=dict)
     labels_unknown: bool = False
     """True for a node that is yet to be started."""
+
+    @property
+    def id(self) -> str:
+        return self.labels.get(NODE_ID, "")
 
     @classmethod
     def of(cls, resources: dict[str, float], labels: dict[str, str] | None) -> "Node":
@@ -24,17 +32,16 @@ class Node:
 
 
 def live_nodes() -> list[Node]:
-    return [Node.of(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]]
+    """Those with the most GPUs come first, so that a role spans few nodes."""
+    nodes = [Node.of(node["Resources"], node["Labels"]) for node in ray.nodes() if node["Alive"]]
+    return sorted(nodes, key=lambda node: (-node.gpus, -node.cpus, node.id))
 
 
 def possible_nodes() -> list[Node]:
     """Every node that the autoscaler may run, or none if the cluster has no autoscaler."""
-    groups = getattr(state.get_cluster_config(), "node_group_configs", [])
-    # A cluster of fixed size reports each of its nodes as a group.
-    groups = [group for group in groups if not group.name.startswith("node_")]
     return [
         Node.of(dict(group.resources), None)
-        for group in groups
+        for group in autoscaler_groups()
         for _ in range(group.max_count if 0 <= group.max_count < MOST_OF_A_KIND else MOST_OF_A_KIND)
     ]
 

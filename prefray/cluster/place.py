@@ -2,53 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from prefray.cluster.layout import Room, lay_out
 from prefray.cluster.nodes import Node
-from prefray.config import RoleConfig
+from prefray.cluster.request import Request, Want
 
 MOST_CPUS = 4
 TRAINER_SHARE = 0.51
 """Over half, so that no two ranks land on one GPU, which NCCL refuses."""
-ACCELERATOR = "ray.io/accelerator-type"
-
-
-@dataclass(frozen=True)
-class Want:
-    role: str
-    settings: RoleConfig
-    gpus: int | None
-    """For each worker. None takes one, or a share of one, if the role's nodes have any."""
-    insists: bool = False
-    """Makes None ask for a GPU even if they have none."""
-
-    @property
-    def labels(self) -> dict[str, str]:
-        accelerator = self.settings.accelerator
-        return self.settings.labels | ({ACCELERATOR: accelerator} if accelerator else {})
-
-    def whole_gpus(self, nodes: Sequence[Node]) -> int:
-        has_any = self.insists or any(node.gpus and self.suits(node) for node in nodes)
-        return int(has_any) if self.gpus is None else self.gpus
-
-    def suits(self, node: Node) -> bool:
-        return node.labels_unknown or self.labels.items() <= node.labels.items()
-
-
-@dataclass(frozen=True)
-class Request:
-    """`cpus` and `gpus` are for each worker."""
-
-    want: Want
-    cpus: float
-    gpus: float
-
-    def __str__(self) -> str:
-        workers, labels = self.want.settings.workers, self.want.labels
-        parts = [f"{self.cpus:g} CPU"] * bool(self.want.settings.cpus or not self.gpus)
-        parts += [f"{self.gpus:g} GPU"] * bool(self.gpus)
-        where = f" on nodes with {', '.join(map('='.join, labels.items()))}" if labels else ""
-        return f"{workers} {self.want.role}{'s' * (workers > 1)} of {' and '.join(parts)}{where}"
 
 
 def place(wants: Sequence[Want], nodes: Sequence[Node]) -> tuple[list[Request], str | None]:
@@ -101,19 +63,6 @@ def in_order(requests: Sequence[Request]) -> list[Request]:
 
 
 def first_unmet(requests: Sequence[Request], nodes: Sequence[Node]) -> Request | None:
-    cpus, gpus = [node.cpus for node in nodes], [[1.0] * node.gpus for node in nodes]
-    for request in in_order(requests):
-        left = request.want.settings.workers
-        share, count = min(request.gpus, 1), math.ceil(request.gpus)
-        for index, node in enumerate(nodes):
-            while left and node.cpus and request.want.suits(node):
-                free = [gpu for gpu, room in enumerate(gpus[index]) if room >= share - 1e-9]
-                if cpus[index] < request.cpus - 1e-9 or len(free) < count:
-                    break
-                cpus[index] -= request.cpus
-                for gpu in free[:count]:
-                    gpus[index][gpu] -= share
-                left -= 1
-        if left:
-            return request
-    return None
+    ordered = in_order(requests)
+    unmet = ordered[len(lay_out(ordered, [Room(node) for node in nodes])) :]
+    return unmet[0] if unmet else None

@@ -17,6 +17,8 @@ hosted: list[TCPStore] = []
 
 
 class Meeting(NamedTuple):
+    """The address of the store through which a group's members find each other."""
+
     address: str
     port: int
 

@@ -7,6 +7,8 @@ type Carrier = Literal["gloo", "nccl", "ipc"]
 
 
 class Route(NamedTuple):
+    """One rank's way to some of the generators."""
+
     carrier: Carrier
     rank: int
     """The trainer's rank that sends."""

@@ -1,7 +1,6 @@
 """The actors of one role, in a placement group of their own."""
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,18 +11,15 @@ from typing import Any, Concatenate, NamedTuple, Self
 import psutil
 import ray
 import torch
-from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from prefray.cluster.actor import Actor, Pending, gather
+from prefray.cluster.cuda import cuda_fault
 from prefray.cluster.host import call, encode
-from prefray.cluster.place import Request
+from prefray.cluster.request import Request
+from prefray.cluster.reservation import Reservation
 from prefray.errors import PrefrayError
 from prefray.model.load import Precision, fastest_precision, local_device
-from prefray.report.console import say
-
-TOKEN_MEMORY = 1 << 20
-"""Keeps a bundle from being empty."""
 
 
 class Site(NamedTuple):
@@ -37,56 +33,52 @@ class Site(NamedTuple):
     precision: Precision
 
 
-def site() -> Site:
+def site(role: str) -> Site:
     node = ray.get_runtime_context().get_node_id()
     offered = next(n for n in ray.nodes() if n["NodeID"] == node)["Resources"].get("CPU", 1)
     cores = max(1, min(psutil.cpu_count(logical=False) or 1, int(offered)))
     gpus = tuple(map(str, ray.get_gpu_ids()))
     address = ray.util.get_node_ip_address()
+    if gpus and (fault := cuda_fault()):
+        setting = "" if role == "generator" else f", and {role}.gpus=0 the {role} alone"
+        raise PrefrayError(
+            f"Ray gave the {role} a GPU on {address}, but CUDA does not work there: {fault}."
+            f' CUDA_VISIBLE_DEVICES="" where Ray starts puts the whole run on the CPU{setting}'
+        )
     return Site(node, address, local_device().type, gpus, cores, fastest_precision())
 
 
 class Team[R]:
-    def __init__(self, request: Request, wait: float, timeout: float) -> None:
-        """Returns once the resources are reserved, while the actors are still starting."""
+    """The actors of one role, and the resources that they hold."""
+
+    def __init__(
+        self, request: Request, wait: float, timeout: float, plan: Sequence[Request] = ()
+    ) -> None:
+        """Returns once the resources are reserved, while the actors are still starting.
+
+        `plan` has the requests of all the job's roles, this one among them.
+        """
         self.request, self.name = request, request.want.role
-        workers, labels = request.want.settings.workers, request.want.labels
-        bundle = {"CPU": request.cpus, "GPU": request.gpus, "memory": TOKEN_MEMORY}
         self.actors: list[Actor[R]] = []
-        self.group = placement_group(
-            [{name: amount for name, amount in bundle.items() if amount}] * workers,
-            "PACK" if request.gpus else "SPREAD",  # Near for NCCL's sake, apart for more cores.
-            bundle_label_selector=[labels] * workers if labels else None,
-        )
+        self.reservation = Reservation(request, plan, wait)
         try:
-            self.reserve(wait)
+            self.start(timeout)
         except BaseException:
             self.release()
             raise
+
+    def start(self, timeout: float) -> None:
+        request, group = self.request, self.reservation.group
         # Without a GPU of its own, an actor must not see those of the others.
         hidden = {} if request.gpus else {"CUDA_VISIBLE_DEVICES": ""}
-        for index in range(workers):
-            strategy = PlacementGroupSchedulingStrategy(self.group, index)
-            title = f"{self.name}-{index}-{self.group.id.hex()[:8]}"  # For Ray's dashboard.
+        for index in range(request.want.settings.workers):
+            strategy = PlacementGroupSchedulingStrategy(group, index)
+            title = f"{self.name}-{index}-{group.id.hex()[:8]}"  # For Ray's dashboard.
             options = {"name": title, "num_cpus": request.cpus, "num_gpus": request.gpus}
             self.actors.append(
                 Actor(self.name, timeout, hidden, scheduling_strategy=strategy, **options)
             )
-        self.landing = [actor.run(site) for actor in self.actors]
-
-    def reserve(self, wait: float) -> None:
-        started, told = time.monotonic(), False
-        while not self.group.wait(2):
-            if time.monotonic() - started >= wait:
-                free = ray.available_resources()
-                raise PrefrayError(
-                    f"after {wait:g} s (cluster.wait) there is still no room. Needed:"
-                    f" {self.request}. Available: {free.get('CPU', 0):g} CPUs and"
-                    f" {free.get('GPU', 0):g} GPUs"
-                )
-            if not told:
-                say(f"Waiting up to {wait:g} s for room for {self.request}")
-                told = True
+        self.landing = [actor.run(site, self.name) for actor in self.actors]
 
     @cached_property
     def sites(self) -> list[Site]:
@@ -133,9 +125,11 @@ class Team[R]:
 
     def release(self) -> None:
         with suppress(ray.exceptions.RayError):  # The cluster itself may be gone.
-            for actor in self.actors:
-                actor.release()
-            remove_placement_group(self.group)
+            try:
+                for actor in self.actors:
+                    actor.release()
+            finally:
+                self.reservation.release()
         self.actors = []
 
     def __enter__(self) -> Self:

@@ -5,8 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from prefray.cluster.layout import lay_out
 from prefray.cluster.nodes import live_nodes, possible_nodes
-from prefray.cluster.place import Want, place
+from prefray.cluster.place import in_order, place
+from prefray.cluster.request import Want
+from prefray.cluster.reservation import rooms_left
 from prefray.cluster.team import Team
 from prefray.config import Config
 from prefray.errors import Lost, PrefrayError
@@ -35,6 +38,8 @@ def precision_for(config: Config, team: Team[Any]) -> Precision:
 
 
 class Staff:
+    """The placement of a job's roles, from which each role's team is started."""
+
     def __init__(self, config: Config, on_gpus: Collection[str] = ()) -> None:
         """Waits, if the config allows it, until the cluster has nodes enough for all roles."""
         self.config, possible = config, possible_nodes()
@@ -53,6 +58,7 @@ class Staff:
                 told = True
             time.sleep(1)
         self.requests = {request.want.role: request for request in requests}
+        self.autoscales = bool(possible)
         self.wait: float = WAIT_FOR_NODES if possible else WAIT_FOR_BUSY
         if config.cluster.wait is not None:
             self.wait = config.cluster.wait
@@ -63,12 +69,19 @@ class Staff:
             if all(node.cpus for node in self.nodes) and not request.gpus:
                 self.requests[role] = replace(request, cpus=request.want.settings.cpus or 0)
 
+    def can_keep(self, team: Team[Any]) -> bool:
+        """Whether a team from an earlier placement leaves room for the other roles of this one."""
+        others = in_order([request for role, request in self.requests.items() if role != team.name])
+        fit = self.autoscales or len(lay_out(others, rooms_left())) == len(others)
+        return fit and team.request.gpus == self.requests[team.name].gpus
+
     def hire(self, role: str) -> Team[Any]:
         """The caller releases the team, which is a context manager."""
         if role not in self.requests:
             raise PrefrayError(f"this config has no {role}")
         try:
-            return Team(self.requests[role], self.wait, self.config.cluster.timeout)
+            plan = list(self.requests.values())
+            return Team(self.requests[role], self.wait, self.config.cluster.timeout, plan)
         except PrefrayError as error:
             if len(live_nodes()) < len(self.nodes):  # Ray takes a while to notice a dead one.
                 raise Lost("a node was lost while the roles were being placed") from error

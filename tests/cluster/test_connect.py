@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from prefray.cluster.actor import Actor
-from prefray.cluster.connect import embedded
+from prefray.cluster.connect import connected, embedded
 from tests.helpers import read_metrics, text_rows, write_jsonl
 
 
@@ -129,6 +129,18 @@ def test_it_is_gone_after_the_driver_is_killed(running):
     driver.kill()
     assert survivors(processes) == []
     assert not private_home.exists()
+
+
+def test_the_users_changes_to_the_environment_outlast_the_connection(monkeypatch):
+    for name in ("CHANGED", "DELETED", "RAY_AUTH_TOKEN", "ADDED"):
+        monkeypatch.setenv(name, "before")
+    del os.environ["ADDED"], os.environ["RAY_AUTH_TOKEN"]
+    changes = {"ADDED": "new", "CHANGED": "new", "RAY_AUTH_TOKEN": "new"}
+    expected = {name: value for name, value in os.environ.items() if name != "DELETED"} | changes
+    with connected():
+        os.environ.update(changes)
+        del os.environ["DELETED"]
+    assert dict(os.environ) == expected
 
 
 def test_two_runs_in_one_process_leave_it_as_it_was(config, tmp_path):

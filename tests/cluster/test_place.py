@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefray.cluster.nodes import Node
-from prefray.cluster.place import ACCELERATOR, place
+from prefray.cluster.place import place
+from prefray.cluster.request import ACCELERATOR
 from prefray.driver.staff import wants
 
 

@@ -1,18 +1,20 @@
 """The generators and the judges of a run."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
-from prefray.cluster.actor import gather
+from prefray.cluster.actor import Pending, gather
 from prefray.cluster.share import Shared
 from prefray.cluster.team import Team
-from prefray.config.online import GenerationConfig
+from prefray.config.online import GenerationConfig, JudgeConfig
 from prefray.data.prompts import Prompt
 from prefray.driver.online.plan import Generation
 from prefray.model.load import Precision
 from prefray.model.locate import Located
 from prefray.online.engines.base import Sample
+from prefray.online.judges.brief import Brief
 from prefray.online.verdict import Case, Verdict
 from prefray.online.writer import Writer
 from prefray.roles.generator import Generator
@@ -20,6 +22,8 @@ from prefray.roles.judge import Judge
 
 
 class Panel:
+    """Has the generators write replies, and the judges rank them."""
+
     def __init__(
         self,
         generators: Team[Generator],
@@ -31,7 +35,7 @@ class Panel:
     ) -> None:
         """Returns once the judges are ready, and the generators hold `model`."""
         self.generators, self.judges, self.writer = generators, judges, plan.writer
-        judging = judges.create(Judge, plan.judge, precision)
+        judging = start_judges(judges, plan.judge, precision, plan.writer.config.judge)
         if 0 < generators.request.gpus < 1:
             gather(judging)
         start_generators(
@@ -53,6 +57,16 @@ class Panel:
             for prompt, samples in zip(prompts, replies, strict=True)
         ]
         return cases, Shared(self.judges, Judge.judge, cases)
+
+
+def start_judges(
+    team: Team[Judge], brief: Brief, precision: Precision, settings: JudgeConfig
+) -> list[Pending[None]]:
+    """The user's code has a time limit, unlike a classifier, which may have to be downloaded."""
+    calls = team.create(Judge, brief, precision)
+    if settings.type == "classifier":
+        return calls
+    return [replace(call, timeout=team.actors[0].timeout) for call in calls]
 
 
 def start_generators(
