@@ -1,6 +1,7 @@
 """Inject seeded faults into runs on three nodes, and compare their weights with a calm run's.
 
 python -m benchmarks.drill [--faults 50]
+python -m benchmarks.drill --only trainer-0:save:8 driver:step:6:SIGTERM --results FILE
 """
 
 import argparse
@@ -18,15 +19,14 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import ray
 import torch
 from ray.cluster_utils import Cluster
 from safetensors.torch import load_file
 
-from prefray.cluster.connect import TOKEN
-from tests.helpers import save_model, text_rows, write_jsonl
+from benchmarks.synthetic import save_llama, save_rows, short_rows
+from prefray.cluster.connect import TOKEN, environment
 
 STEPS, EVERY = 24, 4
 BACKENDS = ("torch", "deepspeed")
@@ -41,6 +41,11 @@ class Fault(NamedTuple):
     step: int
     backend: str = "torch"
     signal: int = signal.SIGKILL
+
+    @classmethod
+    def parse(cls, text):
+        target, moment, step, name = [*text.split(":"), "SIGKILL"][:4]
+        return cls(target, moment, int(step), signal=signal.Signals[name])
 
 
 class Outcome(NamedTuple):
@@ -59,7 +64,7 @@ def one_node(jobs=False, **options):
         port, agent = a.getsockname()[1], b.getsockname()[1]
     options |= {"include_dashboard": jobs, "object_store_memory": 80 << 20}
     options |= {"dashboard_port": port, "dashboard_agent_listen_port": agent}
-    with patch.dict(os.environ, RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN", TOKEN)):
+    with environment({"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", TOKEN)}):
         cluster = Cluster(initialize_head=True, head_node_args=options)
         cluster.dashboard = f"http://127.0.0.1:{port}"
         try:
@@ -71,9 +76,9 @@ def one_node(jobs=False, **options):
 
 
 @contextmanager
-def three_nodes(jobs=False):
+def three_nodes():
     """And a head with no CPUs, so that the loss of a worker never takes the cluster with it."""
-    with one_node(jobs, num_cpus=0) as cluster:
+    with one_node(num_cpus=0) as cluster:
         for name in "abc":
             add_node(cluster, name)
         yield cluster
@@ -95,17 +100,19 @@ class Drill:
         self.torn = 0
         """Faults that struck before their save was complete."""
         settings = {
-            "model": {"name": str(save_model(folder / "model")), "precision": "fp32"},
-            "data": {"train": str(write_jsonl(folder / "pairs.jsonl", text_rows(4 * STEPS)))},
+            "model": {"name": str(save_llama(folder / "model")), "precision": "fp32"},
+            "data": {"train": str(save_rows(folder, short_rows(4 * STEPS)))},
             "train": {"batch_size": 4, "learning_rate": 1e-3},
             "trainer": {"workers": 2, "tokens_per_pack": 30},
             "checkpoint": {"every": EVERY},
         }
         (folder / "run.yaml").write_text(json.dumps(settings))
 
-    def run(self, backend, fault=None, overrides=()):
+    def run(self, backend, fault=None):
         output = self.folder / f"run-{next(self.numbers)}"
-        command = [sys.executable, "-m", "prefray", "train", self.folder / "run.yaml", *overrides]
+        command = [sys.executable, "-m", "prefray", "train", self.folder / "run.yaml"]
+        if fault and fault.signal == signal.SIGSTOP:
+            command.append("cluster.timeout=20")
         command += [f"output={output}", f"cache_dir={output}.cache", f"trainer.backend={backend}"]
         log = output.with_suffix(".log")
 
@@ -193,14 +200,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--only", type=Fault.parse, nargs="+", metavar="TARGET:MOMENT:STEP[:SIGNAL]"
+    )
+    parser.add_argument("--results", type=Path, help="a JSON file of each outcome and log")
     arguments = parser.parse_args()
     draw = random.Random(arguments.seed)
     kinds = itertools.cycle(itertools.product(BACKENDS, MOMENTS, TARGETS))
-    faults = [
+    faults = arguments.only or [
         Fault(target, moment, draw.randint(EVERY, STEPS - 2 * EVERY), backend)
         for backend, moment, target in itertools.islice(kinds, arguments.faults)
     ]
-    stalls, whole, felt = {}, 0, 0
+    stalls, results = {}, []
     with tempfile.TemporaryDirectory() as name, three_nodes() as cluster:
         drill = Drill(cluster, Path(name))
         calm = {backend: drill.run(backend) for backend in {fault.backend for fault in faults}}
@@ -208,9 +219,12 @@ def main():
             outcome = drill.run(fault.backend, fault)
             drill.replace_lost_nodes()
             same = is_whole(outcome, calm[fault.backend])
-            whole, felt = whole + same, felt + was_felt(outcome)
+            results.append({"whole": same, "felt": was_felt(outcome), "log": outcome.log})
             stalls.setdefault(fault.target.partition("-")[0], []).append(outcome.stall)
             print(*fault[:4], "same" if same else "DIFFERENT", f"{outcome.stall:.1f} s", flush=True)
+    if arguments.results:
+        arguments.results.write_text(json.dumps(results))
+    whole, felt = (sum(result[key] for result in results) for key in ("whole", "felt"))
     print(f"{felt} of {len(faults)} faults stopped their run; {whole} runs have the calm weights")
     print(f"{drill.torn} faults struck in the middle of a save")
     for target, seconds in stalls.items():

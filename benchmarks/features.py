@@ -7,6 +7,7 @@ weight and token (6 with LoRA), with the head on replies only, plus causal atten
 a batch's prompts share counts once.
 """
 
+import json
 import os
 import random
 import subprocess
@@ -16,9 +17,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.drill import one_node
+from benchmarks.drill import logged, one_node
+from benchmarks.synthetic import WORDS, save_llama, save_rows
 from prefray import load_config
-from tests.helpers import WORDS, read_metrics, save_model, write_jsonl
 
 WIDTH, INNER, LAYERS, UPDATES = 576, 1536, 8, 4
 SHAPE = {
@@ -74,7 +75,7 @@ def rows(case):
 
     def text(count):
         """Its first letter keeps it from sharing a start with others by chance."""
-        words = (f" {draw.choice(WORDS[1:9])}" for _ in range(count - 1))
+        words = (draw.choice(WORDS) for _ in range(count - 1))
         return chr(draw.randrange(33, 127)) + "".join(words)
 
     prompt, chosen, rejected = case.tokens
@@ -122,8 +123,8 @@ def launch(case, interface, config, model):
 
 
 def measure(name, case, interface, folder):
-    model = save_model(folder / "model", vocab_size=case.vocabulary, **SHAPE)
-    data, output = write_jsonl(folder / "pairs.jsonl", rows(case)), folder / "output"
+    model = save_llama(folder / "model", vocab_size=case.vocabulary, **SHAPE)
+    data, output = save_rows(folder, rows(case)), folder / "output"
     settings = {
         "output": output,
         "cache_dir": None,
@@ -135,7 +136,7 @@ def measure(name, case, interface, folder):
     (config := folder / "run.yaml").write_text(load_config(settings, overrides).model_dump_json())
     line = f"{name:20} {interface:12} {launch(case, interface, config, model):5.1f} s in all"
     if case.command == "train":
-        times = [update["time"] for update in read_metrics(output)]
+        times = [json.loads(update)["time"] for update in logged(output)]
         rate = case.batch * (UPDATES - 1) / (times[UPDATES - 1] - times[0])
         line += f", {rate:6.2f} pairs/s"
         if name != "online":

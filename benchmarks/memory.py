@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 
 import prefray
+from benchmarks.synthetic import save_llama, short_rows
 from prefray.cluster.actor import ALLOCATOR, gather
+from prefray.driver.job import prepare_job
 from prefray.driver.staff import Staff
 from prefray.driver.trainers import Trainers
-from prefray.model.locate import locate
 from prefray.roles.trainer import Trainer
-from tests.helpers import random_pairs, save_model
 
 SHAPE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 24}
 
@@ -58,11 +58,13 @@ def warm_up():
 
 
 def measure(model, folder, backend, ranks):
-    settings = {"output": folder, "model": {"name": model}}
+    settings = {"output": folder, "cache_dir": None, "model": {"name": model}}
     config = prefray.load_config(settings | {"trainer": {"backend": backend, "workers": ranks}})
 
+    job = prepare_job(config, short_rows(4))
+
     def load():
-        trainers = Trainers(team, locate(str(model)), "fp32", 64, config)
+        trainers = Trainers(team, job.policy, "fp32", 64, config)
         trainers.prepare(64)
         return trainers
 
@@ -70,7 +72,7 @@ def measure(model, folder, backend, ranks):
         pids = gather([actor.run(warm_up) for actor in team.actors])
         trainers, loading = growth(pids, load)
         _, exporting = growth(pids, trainers.call, Trainer.export, folder / "model")
-        trainers.step(random_pairs([(4, 4, 4)] * 4), np.zeros((4, 2), np.float32), 1e-4)
+        trainers.step(job.train.take(np.arange(4)), np.zeros((4, 2), np.float32), 1e-4)
         _, saving = growth(pids, trainers.call, Trainer.save, folder / "checkpoint")
     print(f"{backend:10} {ranks:5} {loading:6.0f} {saving:6.0f} {exporting:6.0f}", flush=True)
 
@@ -79,7 +81,7 @@ def main():
     # Give freed memory back at once, so that one phase cannot hide in what another has left.
     ALLOCATOR["GLIBC_TUNABLES"] = "glibc.malloc.mmap_threshold=65536"
     with tempfile.TemporaryDirectory() as name, prefray.connected():
-        model = save_model(Path(name, "model"), **SHAPE)
+        model = save_llama(Path(name, "model"), **SHAPE)
         print(f"The model has {(model / 'model.safetensors').stat().st_size >> 20} MiB of weights")
         print("back end   ranks   load   save export  (MiB above the start of each)")
         for backend in ("torch", "deepspeed"):

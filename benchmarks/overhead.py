@@ -15,12 +15,12 @@ import numpy as np
 
 import prefray
 from benchmarks.speed import apart
+from benchmarks.synthetic import save_llama, save_rows, short_rows
 from prefray.cluster.actor import ALLOCATOR, gather
 from prefray.driver.job import prepare_job
 from prefray.driver.trainers import Trainers
 from prefray.model.load import fastest_precision
 from prefray.roles.trainer import Trainer
-from tests.helpers import save_model, text_rows, write_jsonl
 
 
 def timed_step(trainer, *arguments):
@@ -84,9 +84,9 @@ def main():
     options = parser.parse_args()
     os.environ |= ALLOCATOR  # For the trainer that is called directly.
     with tempfile.TemporaryDirectory() as name:
-        folder, rows = Path(name), text_rows(options.batch * options.updates)
-        options.model = options.model or save_model(folder / "model")
-        options.data = options.data or write_jsonl(folder / "pairs.jsonl", rows)
+        folder, rows = Path(name), short_rows(options.batch * options.updates)
+        options.model = options.model or save_llama(folder / "model")
+        options.data = options.data or save_rows(folder, rows)
         prefray.train(config(options, folder))  # Fills the cache: the reference is no overhead.
         through_ray, direct = apart(against_direct, config(options, folder))
         low, median, high = np.percentile(through_ray / direct - 1, [25, 50, 75])

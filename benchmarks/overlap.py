@@ -13,10 +13,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import prefray
+from benchmarks.synthetic import save_llama, short_rows
 from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
 from prefray.driver.online.source import OnlineSource
-from tests.helpers import save_model, text_rows
 
 CASES = [  # Seconds for the generator, the judge, the reference and the trainer; the staleness.
     ((1.0, 0.2, 0.2, 0.5), 0),
@@ -72,7 +72,7 @@ def measure(folder, seconds, staleness):
     with patch.object(OnlineSource, "batches", stretched):
         prefray.train(
             config,
-            train_data=text_rows(100),
+            train_data=short_rows(100),
             judge=lambda _, replies: [sum(reply.encode()) for reply in replies],
             callbacks=[lines.append],
         )
@@ -83,7 +83,7 @@ def measure(folder, seconds, staleness):
 
 def main():
     with tempfile.TemporaryDirectory() as name, connected():
-        save_model(Path(name, "model"))
+        save_llama(Path(name, "model"))
         results = [measure(Path(name), *case) for case in CASES]
     print(f"\nSeconds for the {', '.join(INNER)}")
     for (seconds, staleness), (period, busy) in zip(CASES, results, strict=True):

@@ -1,9 +1,11 @@
 """Imports point one way, as docs/architecture.md lists them."""
 
 import ast
+import re
 from pathlib import Path
 
-PACKAGE = Path(__file__).parents[1] / "prefray"
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "prefray"
 LAYERS = [
     {"errors"},
     {"losses", "storage"},
@@ -22,15 +24,23 @@ LAYERS = [
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
 
-def imports():
-    """Each part of the package with each module that it imports."""
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+def imported(folder):
+    """Each file of a folder with each dotted name that it imports, split at the dots."""
+    for path in folder.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                yield part, node.module.split(".")
-            elif isinstance(node, ast.Import):
-                yield from ((part, alias.name.split(".")) for alias in node.names)
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                start = node.module.split(".") if isinstance(node, ast.ImportFrom) else []
+                for alias in node.names:
+                    yield path.relative_to(folder), start + alias.name.split(".")
+
+
+def imports():
+    """Each part of the package with each name that it imports."""
+    return [(path.parts[0].removesuffix(".py"), name) for path, name in imported(PACKAGE)]
+
+
+def importers(folder, package):
+    return {str(path) for path, name in imported(folder) if name[0] == package}
 
 
 def test_no_part_imports_one_beside_or_above_it():
@@ -40,3 +50,22 @@ def test_no_part_imports_one_beside_or_above_it():
 
 def test_only_the_cluster_imports_ray():
     assert {part for part, name in imports() if name[0] == "ray"} == {"cluster"}
+
+
+def test_one_file_touches_rays_private_modules():
+    private = re.compile(r"\bray(\.\w+)*\._|from ray\S* import .*\b_")
+    found = {path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text())}
+    assert found == {"ray_internals.py"}
+
+
+def test_the_product_mocks_nothing():
+    assert importers(PACKAGE, "unittest") == set()
+
+
+def test_no_benchmark_imports_a_test():
+    assert importers(ROOT / "benchmarks", "tests") == set()
+
+
+def test_no_test_imports_a_benchmark():
+    remaining = {"driver/test_resume.py", "driver/test_run.py", "test_examples.py"}
+    assert importers(ROOT / "tests", "benchmarks") <= remaining

@@ -1,9 +1,8 @@
-"""Runs on a real cluster of three worker nodes: faults, jobs, placement."""
+"""Runs on a real cluster of three worker nodes: jobs and placement."""
 
 import json
-import os
 import re
-import signal
+import socket
 import subprocess
 import sys
 import time
@@ -12,42 +11,43 @@ from pathlib import Path
 
 import pytest
 import ray
-from ray.core.generated.autoscaler_pb2 import ClusterConfig
 
 import prefray
-from benchmarks.drill import STEPS, Drill, Fault, add_node, is_whole, three_nodes, was_felt
 from prefray.driver.staff import Staff
-from tests.helpers import read_metrics, text_rows
+from tests.cluster.helpers import SMALL_STORE, autoscaling, head_node, reservations
+from tests.helpers import read_metrics, text_rows, write_jsonl
 
 pytestmark = pytest.mark.slow
 
 
+def add_node(cluster, name):
+    return cluster.add_node(num_cpus=1, labels={"name": name}, **SMALL_STORE)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
 @pytest.fixture(scope="module")
 def nodes():
-    with three_nodes(jobs=True) as cluster:
+    ports = {"dashboard_port": free_port(), "dashboard_agent_listen_port": free_port()}
+    with head_node(include_dashboard=True, **ports) as cluster:
+        cluster.dashboard = f"http://127.0.0.1:{ports['dashboard_port']}"
+        for name in "abc":
+            add_node(cluster, name)
         yield cluster
 
 
-@pytest.fixture(scope="module")
-def drill(nodes, tmp_path_factory):
-    return Drill(nodes, tmp_path_factory.mktemp("drill"))
-
-
-@pytest.fixture(scope="module")
-def calm(drill):
-    return drill.run("torch")
-
-
-def reservations():
-    groups = ray.util.placement_group_table().values()
-    return [group for group in groups if group["state"] != "REMOVED"]
-
-
 @pytest.fixture
-def job(nodes, drill, tmp_path):
+def job(nodes, model, tmp_path):
     """Runs `ray job ...`. A submission uploads a folder with a config in it."""
+    pairs = write_jsonl(tmp_path / "pairs.jsonl", text_rows(96))
     (tmp_path / "work").mkdir()
-    (tmp_path / "work/run.yaml").write_text((drill.folder / "run.yaml").read_text())
+    (tmp_path / "work/run.yaml").write_text(
+        f"model: {{name: {model}, precision: fp32}}\ndata: {{train: {pairs}}}\n"
+        "train: {batch_size: 4}\ntrainer: {tokens_per_pack: 30}\n"
+    )
     ray_command = Path(sys.executable).with_name("ray")
 
     def run(verb, *arguments):
@@ -119,17 +119,10 @@ def test_too_much_is_refused_and_leaves_no_reservation(nodes, config):
 
 
 def test_an_autoscaling_cluster_is_waited_for_within_what_it_can_have(nodes, config, capfd):
-    def report(*groups):
-        described = ClusterConfig(node_group_configs=groups).SerializeToString()
-        ray._private.worker.global_worker.gcs_client.report_cluster_config(described)
-
-    report({"name": "workers", "resources": {"CPU": 1}, "max_count": 4})
-    try:
+    with autoscaling({"CPU": 1}, most=4):
         with pytest.raises(prefray.PrefrayError, match="Available: 4 CPUs"):
             Staff(config("trainer.workers=5", "trainer.cpus=1"))
         staff = Staff(config("trainer.labels.name=late"))
-    finally:
-        report()
     with ThreadPoolExecutor() as pool:
         hiring, shown = pool.submit(staff.hire, "trainer"), ""
         while "Waiting up to 900 s for room for 1 trainer" not in shown and not hiring.done():
@@ -139,35 +132,3 @@ def test_an_autoscaling_cluster_is_waited_for_within_what_it_can_have(nodes, con
     with hiring.result() as team:
         assert team.sites[0].node == late.node_id
     nodes.remove_node(late)
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        Fault("trainer-0", "save", 8),
-        Fault("trainer-1", "step", 10),
-        Fault("reference-0", "step", 6),
-        Fault("driver", "save", 12),
-        Fault("driver", "step", 6, signal=signal.SIGTERM),
-        Fault("node", "step", 10),
-    ],
-    ids=lambda fault: f"{fault.target}-{fault.moment}",
-)
-def test_a_fault_changes_nothing(drill, calm, fault):
-    outcome = drill.run("torch", fault)
-    drill.replace_lost_nodes()
-    assert was_felt(outcome), outcome.log
-    assert is_whole(outcome, calm)
-    assert "Traceback" not in outcome.log
-    # Only the loss of the trainer or the driver goes back to a checkpoint.
-    assert ("Resuming" in outcome.log) == (fault.target != "reference-0")
-    assert ("is saved" in outcome.log) == (fault.signal == signal.SIGTERM)
-    assert f"Update {STEPS}/{STEPS}" in outcome.log
-
-
-def test_a_hung_rank_counts_as_dead(drill, calm):
-    fault = Fault("trainer-1", "step", 6, signal=signal.SIGSTOP)
-    outcome = drill.run("torch", fault, ["cluster.timeout=20"])
-    assert "the trainer gave no answer in 20 s" in outcome.log
-    assert is_whole(outcome, calm)
-    assert os.environ["RAY_AUTH_TOKEN"] not in outcome.log
