@@ -9,6 +9,8 @@ from prefray.cluster.nodes import Node
 from prefray.cluster.request import Request
 
 ROUNDING = 1e-6
+REPORTING_ERROR = 1e-3
+"""Ray counts in ten-thousandths, and may drop one each time it passes an amount on."""
 
 
 class Slot(NamedTuple):
@@ -33,11 +35,11 @@ class Room:
 
     def limit_to(self, free: Mapping[str, float]) -> None:
         """Leave out what other jobs hold. Ray gives only its sum, and not the GPUs it is on."""
-        self.cpus = min(self.cpus, free.get("CPU", 0))
-        excess = sum(self.gpus) - free.get("GPU", 0)
-        self.others_hold_gpus = excess > ROUNDING
+        self.cpus = min(self.cpus, free.get("CPU", 0) + REPORTING_ERROR)
+        excess = sum(self.gpus) - free.get("GPU", 0) - REPORTING_ERROR
+        self.others_hold_gpus = excess > 0
         for gpu in sorted(range(len(self.gpus)), key=lambda gpu: -self.gpus[gpu]):
-            if excess > ROUNDING:
+            if excess > 0:
                 excess, self.gpus[gpu] = excess - self.gpus[gpu], 0
 
     def slot_for(self, request: Request) -> Slot | None:

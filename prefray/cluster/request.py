@@ -41,6 +41,11 @@ class Request:
     cpus: float
     gpus: float
 
+    @property
+    def ray_gpus(self) -> float:
+        """A share is a little less, since Ray rounds down what a node has left."""
+        return round(self.gpus - 0.0002, 4) if self.gpus % 1 else self.gpus
+
     def __str__(self) -> str:
         workers, labels = self.want.settings.workers, self.want.labels
         parts = [f"{self.cpus:g} CPU"] * bool(self.want.settings.cpus or not self.gpus)

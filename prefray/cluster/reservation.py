@@ -110,7 +110,7 @@ def rooms_left() -> list[Room]:
 
 
 def granted(request: Request, slots: Sequence[Slot]) -> PlacementGroup | None:
-    group = new_group(request.cpus, request.gpus, [{NODE_ID: slot.node} for slot in slots])
+    group = new_group(request.cpus, request.ray_gpus, [{NODE_ID: slot.node} for slot in slots])
     ready = False
     try:
         ready = group.wait(GRANT_SECONDS)
@@ -123,7 +123,7 @@ def granted(request: Request, slots: Sequence[Slot]) -> PlacementGroup | None:
 @contextmanager
 def demand(request: Request) -> Iterator[PlacementGroup]:
     """Shows the autoscaler what is missing. It too goes by sums, so a rank asks for a whole GPU."""
-    gpus = math.ceil(request.gpus) if request.gpus > 0.5 else request.gpus
+    gpus = math.ceil(request.gpus) if request.gpus > 0.5 else request.ray_gpus
     group = new_group(request.cpus, gpus, [request.want.labels] * request.want.settings.workers)
     try:
         yield group

@@ -74,7 +74,7 @@ class Team[R]:
         for index in range(request.want.settings.workers):
             strategy = PlacementGroupSchedulingStrategy(group, index)
             title = f"{self.name}-{index}-{group.id.hex()[:8]}"  # For Ray's dashboard.
-            options = {"name": title, "num_cpus": request.cpus, "num_gpus": request.gpus}
+            options = {"name": title, "num_cpus": request.cpus, "num_gpus": request.ray_gpus}
             self.actors.append(
                 Actor(self.name, timeout, hidden, scheduling_strategy=strategy, **options)
             )

@@ -82,7 +82,7 @@ def hire_all(hire, staff):
 
 def places(team):
     """The node and the GPUs that Ray gives a task in each bundle. The tasks share processes."""
-    task = ray.remote(num_cpus=0, num_gpus=team.request.gpus, max_calls=0)(locator())
+    task = ray.remote(num_cpus=0, num_gpus=team.request.ray_gpus, max_calls=0)(locator())
     group = team.reservation.group
     bundles = [PlacementGroupSchedulingStrategy(group, n) for n in range(group.bundle_count)]
     return [ray.get(task.options(scheduling_strategy=b).remote(), timeout=120) for b in bundles]
