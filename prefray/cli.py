@@ -2,6 +2,7 @@
 
 import json
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ import typer
 import prefray
 from prefray.config import load_config
 from prefray.errors import PrefrayError
+from prefray.errors.redact import redact_tree
 from prefray.report.console import say
 
 app = typer.Typer(
@@ -41,7 +43,7 @@ def check(
     settings = load_config(config, overrides or ())
     result = prefray.check(settings)
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(redact_tree(result)))
     else:
         from prefray.report.check import show_check
 
@@ -89,4 +91,7 @@ def main() -> None:
         app(prog_name="prefray")
     except PrefrayError as error:
         say(f"Error: {error}")
+        sys.exit(1)
+    except Exception:
+        say(traceback.format_exc().rstrip())  # Python's own printing would keep any secret.
         sys.exit(1)

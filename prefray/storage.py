@@ -12,6 +12,7 @@ from upath import UPath
 from prefray.errors import PrefrayError, needs_extra
 
 type Folder = Path | UPath
+PARTIAL = ".prefray.partial"
 
 
 def folder_at(name: str) -> Folder:
@@ -61,10 +62,26 @@ def fetched(folder: Folder, *patterns: str) -> Iterator[Path]:
         yield Path(name)
 
 
+def files_in(folder: Folder) -> list[str]:
+    """The paths within a folder of all its files. Links to other folders are not followed."""
+    if isinstance(folder, Path):
+        paths = (root / name for root, _, names in folder.walk() for name in names)
+        return sorted(path.relative_to(folder).as_posix() for path in paths)
+    inside = f"{folder.path.rstrip('/')}/"
+    found = (path for path in folder.fs.find(folder.path) if not path.endswith("/"))
+    return sorted(path.removeprefix(inside) for path in found if path.startswith(inside))
+
+
+def partial_of(path: Folder) -> Folder:
+    """Where `path` is until it is complete. No user's file has such a name."""
+    return path.with_name(f".{path.name}{PARTIAL}")
+
+
 def write_whole(path: Folder, content: bytes) -> None:
     """A reader finds the old file or the new one, also after a power cut."""
     if isinstance(path, Path):
-        partial = path.with_name(f"{path.name}.partial")
+        partial = partial_of(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.write_bytes(content)
             flush(partial)
@@ -93,10 +110,20 @@ def remove(folder: Folder) -> None:
             folder.fs.rm(folder.path, recursive=True)
 
 
-def move(folder: Folder, name: str) -> None:
-    """Give a folder another name beside it. A store goes file by file, with any config last."""
+def remove_if_empty(folder: Folder) -> None:
+    """Also the empty folders in it. An object store has none."""
     if isinstance(folder, Path):
-        folder.rename(folder.with_name(name))
+        for inner, _, _ in folder.walk(top_down=False):
+            with suppress(OSError):
+                inner.rmdir()
+
+
+def move(source: Folder, target: Folder) -> None:
+    """Move a file or a folder, within one disk or store, to a path that is free."""
+    if isinstance(source, Path) and isinstance(target, Path):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(source, target)
     else:
-        for path in sorted(folder.fs.find(folder.path), key=lambda path: "config.json" in path):
-            folder.fs.mv(path, folder.with_name(name).path + path.removeprefix(folder.path))
+        assert isinstance(source, UPath) and isinstance(target, UPath)
+        for inner in [""] if source.is_file() else [f"/{name}" for name in files_in(source)]:
+            source.fs.mv(source.path + inner, target.path + inner)

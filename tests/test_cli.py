@@ -92,6 +92,20 @@ def test_bad_input_gives_one_message_and_a_failing_status(command, arguments, me
     assert message in err
 
 
+def test_no_message_or_traceback_shows_a_secret(command, monkeypatch):
+    url = "nonsense://me:pw-31337@host/a.jsonl?token=t-31337"
+    for override in (f"data.train={url}", f"cache_dir={url}", f"output={url}", url.split("=")[0]):
+        status, _, err = command("train", "run.yaml", override)
+        assert (status, "31337" in err, "REDACTED" in err) == (1, False, True)
+
+    def fail(settings):
+        raise ValueError(f"refused: {settings.online.judge.options['token']}")
+
+    monkeypatch.setattr(cli.prefray, "train", fail)
+    status, _, err = command("train", "run.yaml", "online.judge.options.token=t-31337")
+    assert (status, "31337" in err, "ValueError: refused: REDACTED" in err) == (1, False, True)
+
+
 def test_check_prints_one_json_object_and_loads_no_weights(command, folder, monkeypatch):
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail())
     rows = [

@@ -18,6 +18,7 @@ from pydantic import (
 
 from prefray.config.base import Name, RoleConfig
 from prefray.config.data import Sources
+from prefray.errors.redact import remember
 
 LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?")
 JUDGE_SETTINGS = {
@@ -80,6 +81,7 @@ class JudgeConfig(RoleConfig):
     @field_validator("options")
     @classmethod
     def typed(cls, options: dict[str, object]) -> dict[str, object]:
+        remember(options)
         return {name: as_written(value) for name, value in options.items()}
 
     @model_validator(mode="after")

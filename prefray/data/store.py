@@ -1,6 +1,7 @@
 """Keep tokenised tables on disk by content, and hand them out memory-mapped."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -9,10 +10,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from prefray.data.digest import file_digest
 from prefray.errors import explained
+from prefray.storage import PARTIAL
 
 MAX_BYTES = 20 << 30
 ABANDONED_SECONDS = 24 * 3600
+TABLE = re.compile(r"(\w+-)?[0-9a-f]{32}\.arrow")
+"""A table's name is its key and the digest of its content. Earlier releases have only the key."""
 
 
 def stored_table(
@@ -20,27 +25,34 @@ def stored_table(
 ) -> pa.Table:
     """The table for `key`, made with `write` unless the cache has it whole."""
     folder = cache / "tokens" if cache else Path(tempfile.gettempdir())
-    path = folder / f"{key()}.arrow" if cache else None
-    if path:
-        with suppress(OSError, pa.ArrowException):  # Absent or damaged: make it again.
-            table = mapped(path)
-            path.touch()
-            return table
+    prefix = f"{key()}-" if cache else None
+    for path in folder.glob(f"{prefix}*.arrow") if prefix else []:
+        with suppress(OSError, pa.ArrowException):  # Gone or damaged: make it again.
+            if path.name == f"{prefix}{digest_of(path)}.arrow":
+                table = mapped(path)
+                path.touch()
+                return table
     with explained(f"cannot write tokens to {folder} (see cache_dir)", OSError):
         folder.mkdir(parents=True, exist_ok=True)
-        handle, name = tempfile.mkstemp(".partial", dir=folder)
+        handle, name = tempfile.mkstemp(PARTIAL, dir=folder)
         partial = Path(name)
         try:
             write(partial)
             table = mapped(partial)  # The mapping outlives the file's name.
-            if path:
+            if prefix:
                 os.fsync(handle)
+                path = folder / f"{prefix}{digest_of(partial)}.arrow"
                 partial.replace(path)
                 prune(folder, keep=path)
             return table
         finally:
             os.close(handle)
             partial.unlink(missing_ok=True)
+
+
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file)
 
 
 def mapped(path: Path) -> pa.Table:
@@ -50,11 +62,12 @@ def mapped(path: Path) -> pa.Table:
 def prune(folder: Path, keep: Path) -> None:
     """Remove the tables used longest ago, beyond the size limit, and what killed runs left."""
     with suppress(FileNotFoundError):  # Another run is pruning too.
-        for path in folder.glob("*.partial"):
+        for path in folder.glob(f"*{PARTIAL}"):
             if path.stat().st_mtime < time.time() - ABANDONED_SECONDS:
                 path.unlink()
         total = 0
-        for path in sorted(folder.glob("*.arrow"), key=lambda path: -path.stat().st_mtime):
+        tables = (path for path in folder.iterdir() if TABLE.fullmatch(path.name))
+        for path in sorted(tables, key=lambda path: -path.stat().st_mtime):
             total += path.stat().st_size
             if total > MAX_BYTES and path != keep:
                 path.unlink()

@@ -11,10 +11,11 @@ from prefray.cluster.connect import connected
 from prefray.config import Config, ConfigLike, load_config
 from prefray.data.order import Order
 from prefray.data.pairs import Floats
+from prefray.driver.checkpoints import Checkpoints
 from prefray.driver.claim import claimed
 from prefray.driver.identity import contents
 from prefray.driver.job import Job, prepare_job
-from prefray.driver.output import SUMMARY, Output
+from prefray.driver.output import RECORD, SUMMARY, Output, journals_of
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError
 from prefray.noise.estimate import root_mean_square
@@ -25,7 +26,7 @@ from prefray.report.describe import length_line
 from prefray.report.noise import audit_lines, noise_lines
 from prefray.report.page import write_report
 from prefray.report.suspects import write_lines, write_sheet
-from prefray.storage import remove, staged
+from prefray.storage import remove_if_empty
 
 LEAST_IN_SHEET = 50
 
@@ -34,7 +35,8 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
     """Estimate how noisy the labels are, and find those most likely wrong.
 
     Writes suspects.jsonl, soft_labels.jsonl, relabel.csv, summary.json and report.html to the
-    output folder, and returns the summary. A stopped audit goes on where it was.
+    output folder, and returns the summary. A stopped audit goes on where it was. A finished
+    one writes only the files that are missing, so verdicts typed into relabel.csv stay.
 
     Args:
         config: As for `train`. All of `data.train` is audited, and evaluation settings are unused.
@@ -57,7 +59,7 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
 
 def audit_contents(job: Job) -> dict[str, Any]:
     """An audit cannot be made longer, as a run can."""
-    return contents(job) | {"the command": f"audit, of {job.steps} updates"}
+    return contents(job) | {"command": "audit", "updates": job.steps}
 
 
 def without_evaluation(config: Config) -> Config:
@@ -70,19 +72,27 @@ def without_evaluation(config: Config) -> Config:
 def cross_fit(job: Job, output: Output, folds: NDArray[np.int64]) -> Floats:
     """Each pair's held-out margin, scaled within its fold. A finished fold is kept on disk."""
     names = [f"fold-{fold + 1}" for fold in range(job.config.noise.folds)]
-    if missing := [name for name in names if not (output.folder / f"{name}.json").exists()]:
+    if missing := [name for name in names if not output.written.has(f"{name}.json")]:
         with connected():
             for name in missing:
                 say(f"Fold {names.index(name) + 1} of {len(names)}")
                 work = Output(f"{output.name.rstrip('/')}/{name}")
                 found = held_out_margins(job, work, folds == names.index(name))
                 output.write(f"{name}.json", {"margins": found.tolist()})
-                remove(work.folder)
+                discard(work)
     scaled = np.zeros(len(folds))
     for fold, name in enumerate(names):
         found = np.array(output.read(f"{name}.json")["margins"])
         scaled[folds == fold] = found / root_mean_square(found)
     return scaled
+
+
+def discard(work: Output) -> None:
+    """Remove a fold's checkpoints and records, once its margins are safe."""
+    Checkpoints(work, 0).prune(keep=0)
+    if RECORD in work.names():
+        work.remove_record(*journals_of(work.recorded().config))
+    remove_if_empty(work.folder)
 
 
 def held_out_margins(job: Job, output: Output, held: NDArray[np.bool_]) -> Floats:
@@ -104,10 +114,18 @@ def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:
     likely = sum(suspect.score > 0.5 for suspect in ranked) * informed
     to_check = (suspect for suspect in ranked[: max(likely, LEAST_IN_SHEET)] if suspect.score)
     in_order = sorted(ranked, key=lambda suspect: suspect.index)
-    with output.writing(), staged(output.folder) as folder:
-        write_lines(folder / "suspects.jsonl", (suspect.line() for suspect in ranked))
-        write_lines(folder / "soft_labels.jsonl", (s.softened(informed) for s in in_order))
-        write_sheet(folder / "relabel.csv", (suspect.line() for suspect in to_check))
+    files = {
+        "suspects.jsonl": (write_lines, (suspect.line() for suspect in ranked)),
+        "soft_labels.jsonl": (write_lines, (suspect.softened(informed) for suspect in in_order)),
+        "relabel.csv": (write_sheet, (suspect.line() for suspect in to_check)),
+    }
+    done = output.names() if output.summary() else set()
+    for name, (write, rows) in files.items():
+        if name not in done:
+            with output.new_file(name) as path:
+                write(path, rows)
+    if done:
+        return output.summary()
     agrees = scaled[job.train.column("label") != 0.5] > 0
     summary = {
         "data": job.report,
@@ -120,4 +138,4 @@ def conclude(job: Job, output: Output, scaled: Floats) -> dict[str, Any]:
         },
     }
     output.write(SUMMARY, summary)
-    return summary
+    return output.summary()

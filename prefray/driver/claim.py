@@ -1,20 +1,32 @@
 """Take an output folder for a job, unless it holds another run's work."""
 
+import datetime
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from prefray.config import Config
-from prefray.driver.identity import LOSS_CODE, as_before, differences, with_commits
+from prefray.driver.identity import (
+    as_before,
+    changed_contents,
+    differences,
+    flat,
+    with_commits,
+)
 from prefray.driver.job import Job
-from prefray.driver.online.plan import JUDGE
 from prefray.driver.output import Output
-from prefray.errors import PrefrayError
+from prefray.errors import NeedsChange, PrefrayError
+from prefray.errors.redact import MASK
 from prefray.report.console import say, status
 from prefray.report.describe import data_lines
 
+MASKED = re.compile(rf"^{MASK}$|'{MASK}'|://{MASK}@|\?{MASK}")
+
 
 class Claim(NamedTuple):
+    """A job, with the output that it has been given."""
+
     job: Job
     output: Output
     contents: dict[str, Any]
@@ -30,32 +42,55 @@ def claimed(
 ) -> Iterator[Claim]:
     output = Output(config.output)
     output.refuse_if_unsafe()
+    refuse_masked(config)
     with output.opened():
         if output.has_run():
-            config = as_before(config, output.recorded()[0])
+            config = as_before(config, output.recorded().config)
         with status("Preparing the data"):
-            job = prepare(config)
+            job = prepare(with_date(config))
             found = contents(job)
         say(*data_lines(job.report))
         refuse_another_run(output, job, found)
-        yield Claim(job, output, found)
+        try:
+            yield Claim(job, output, found)
+        except NeedsChange as error:
+            if not output.has_run():
+                raise
+            output.amend_record(needs_change=True)
+            raise type(error)(
+                f"{error}. With other settings or data, the run starts again in this output,"
+                " and its work so far moves to backup/"
+            ) from None
+
+
+def with_date(config: Config) -> Config:
+    """Chat templates see the run's first day as today, however long it takes."""
+    data = config.data.model_copy(update={"date": config.data.date or datetime.date.today()})
+    return config.model_copy(update={"data": data})
+
+
+def refuse_masked(config: Config) -> None:
+    for key, value in flat(config.model_dump()):
+        if MASKED.search(str(value)):
+            raise PrefrayError(
+                f"{key} has {MASK} in place of a secret, since a run's files keep none;"
+                f" give it again, as in {key}=..."
+            )
 
 
 def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
+    """A run that stopped for want of a change gives way to the changed one."""
     if not output.has_run():
         return
-    config, before = output.recorded()
-    mended = [] if output.summary() else [JUDGE, LOSS_CODE]  # Either may be what stopped the run.
-    changed = [name for name, now in found.items() if before.get(name) != now]
-    changes = differences(config, job.config) + [
-        f"{name} changed, from {before.get(name)} to {found[name]}"
-        for name in changed
-        if name not in mended
-    ]
-    if changes:
-        raise PrefrayError(
-            f"the output {output.name} holds a different run: {'; '.join(changes)}."
-            " Undo that to resume it, or choose another output"
-        )
-    for name in changed:
-        say(f"{name.capitalize()} has changed, and the run goes on with the new one")
+    before = output.recorded()
+    changed = changed_contents(before, job, found)
+    if not output.summary() and changed.pop("judge", None):  # It may be what stopped the run.
+        say("The judge has changed, and the run goes on with the new one")
+    if not (changes := [*differences(before.config, job.config), *changed.values()]):
+        return
+    if before.needs_change and "command" not in changed:
+        return output.start_over()
+    raise PrefrayError(
+        f"the output {output.name} holds a different run: {'; '.join(changes)}."
+        " Undo that to resume it, or choose another output"
+    )

@@ -2,63 +2,67 @@
 
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from prefray.driver.checkpoints import on_ranks
+from prefray.driver.exports import WEIGHTS, config_last, export_model, exported
 from prefray.driver.output import SUMMARY
 from prefray.driver.session import Session
 from prefray.driver.source import Source
 from prefray.driver.suspects import write_suspects
-from prefray.driver.trainers import Trainers
-from prefray.errors import explained
+from prefray.errors import NeedsChange
+from prefray.errors.redact import redact_tree
+from prefray.online.rollout import COUNTS
 from prefray.report.card import model_card
-from prefray.roles.trainer import Trainer
-from prefray.storage import Folder, move, remove, staged
+from prefray.storage import Folder, write_whole
+
+__all__ = ["export", "export_model", "finish", "refuse_untrained"]
 
 
 def finish(session: Session, source: Source) -> dict[str, Any]:
     """summary.json comes last, and marks the run as finished."""
     job, state = session.job, session.state
+    if not state.pairs:
+        session.checkpoints.prune(keep=0)  # Resuming after the last batch could not help.
+        refuse_untrained(source.summary())
     # One process can still be saved if the export fails, and only an open-ended run can go on.
     config = job.config
     if config.checkpoint.every and (config.trainer.is_distributed or config.train.is_open_ended):
         session.checkpoints.save(state, session.crew.trainers)
-    export(session, "model")
-    write_suspects(session)
     assert state.plan
-    summary = {
-        "steps": state.step,
-        "pairs": state.pairs,
-        "stopped_early": state.stopped and state.step < job.steps,
-        "data": job.report,
-        "eval": state.evaluation or None,
-        "noise": state.noise.summary(),
-        **source.summary(),
-        "setup": session.crew.setup | state.plan._asdict(),
-    }
-    session.output.write("model/README.md", model_card(job.config, job.policy, summary))
+    summary: dict[str, Any] = redact_tree(
+        {
+            "steps": state.step,
+            "pairs": state.pairs,
+            "stopped_early": state.stopped and state.step < job.steps,
+            "data": job.report,
+            "eval": state.evaluation or None,
+            "noise": state.noise.summary(),
+            **source.summary(),
+            "setup": session.crew.setup | state.plan._asdict(),
+        }
+    )
+    export(session, "model", model_card(job.config, job.policy, summary))
+    write_suspects(session)
     session.output.sync()
     session.output.write(SUMMARY, summary)
     return summary
 
 
-def export(session: Session, name: str) -> Folder:
-    folder = session.output.folder / name
-    export_model(session.crew.trainers, session.job.tokenizer, folder)
+def refuse_untrained(summary: dict[str, Any]) -> None:
+    counts = ", ".join(f"{name}: {summary['online'][name]:,}" for name in COUNTS)
+    raise NeedsChange(
+        f"no batch gave a pair to learn from, so there is no trained model ({counts})."
+        " Check that the judge tells replies apart, or raise online.samples or online.temperature"
+    )
+
+
+def export(session: Session, name: str, card: str | None = None) -> Folder:
+    """Write the model to a folder of the output. What the user has added there stays."""
+    output, trainers = session.output, session.crew.trainers
+    folder = output.folder / name
+    with exported(trainers, session.job.tokenizer, folder) as partial, output.writing():
+        if card:
+            write_whole(partial / "README.md", card.encode())
+        files = {f"{name}/{inner}": partial / inner for inner in config_last(partial)}
+        old_weights = [f"{name}/{pattern}" for pattern in WEIGHTS]
+        output.written.install(name, files, on_ranks(trainers), old_weights)
     return folder
-
-
-def export_model(trainers: Trainers, tokenizer: PreTrainedTokenizerBase, folder: Folder) -> None:
-    """The folder gets its name only once it is complete."""
-    partial = folder.with_name(f"{folder.name}.partial")
-    with explained(f"cannot write the model to {folder}", Exception):
-        remove(partial)
-        try:
-            with staged(partial) as local:
-                tokenizer.save_pretrained(local)
-            trainers.refuse_unseen(partial)
-            trainers.store(Trainer.export, partial)
-        except Exception:
-            remove(partial)  # A full disk needs the room for a checkpoint.
-            raise
-        remove(folder)
-        move(partial, folder.name)

@@ -8,10 +8,13 @@ import numpy as np
 import xxhash
 
 from prefray.config import Config, load_config
-from prefray.data.digest import code_digest, name_of
+from prefray.data.digest import name_of, text_digest
 from prefray.data.pairset import PairSet
 from prefray.driver.job import Job
+from prefray.errors.redact import redact_tree
 from prefray.losses import LossFunction
+from prefray.online.judges.brief import is_judge_of_format_1
+from prefray.report.record import CONTENTS, Record, by_key
 
 HARMLESS = (
     *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*"),
@@ -21,23 +24,42 @@ HARMLESS = (
     # These count by their content, under `contents`.
     *("model.name", "*.revision", "model.trust_remote_code", "reference.name"),
     *("data.train", "data.eval", "data.max_skipped", "online.offline_data", "online.judge.*"),
+    *("model.chat_template", "data.date"),
 )
-LOSS_CODE = "the custom loss's code"
 LENGTH = ("train.epochs", "train.max_steps")
 
 
 def contents(job: Job, loss: LossFunction | None = None) -> dict[str, Any]:
     """Digests of what the config only points to."""
-    models = {"the model's weights": job.policy, "the reference's weights": job.reference}
+    template = job.config.model.chat_template and text_digest(job.tokenizer.chat_template)
     return {
-        "the command": "train",
-        **{name: model and model.digest for name, model in models.items()},
-        "the training data": f"{len(job.train)} pairs, {digest(job.train)}",
-        "the sources' shares": job.order.quotas[1:] and job.order.quotas,
-        "the evaluation data": job.eval and f"{len(job.eval)} pairs, {digest(job.eval)}",
-        **job.digests,
-        "the custom loss": loss and name_of(loss),
-        LOSS_CODE: loss and code_digest(loss),
+        "command": "train",
+        "model": job.policy.digest,
+        "reference": job.reference and job.reference.digest,
+        "chat_template": template,
+        "train": {"pairs": len(job.train), "digest": digest(job.train)},
+        "shares": job.order.quotas[1:] and job.order.quotas,
+        "eval": job.eval and {"pairs": len(job.eval), "digest": digest(job.eval)},
+        **by_key(job.digests),
+        "loss": loss and name_of(loss),
+    }
+
+
+def changed_contents(before: Record, job: Job, found: dict[str, Any]) -> dict[str, str]:
+    """For each entry that differs from the record's, the difference in words."""
+    old, online, online_before = dict(before.contents), job.config.online, before.config.online
+    if before.format == 1 and online and online_before:
+        digest = old.get("judge")
+        if is_judge_of_format_1(online.judge, online_before.judge, digest):
+            old["judge"] = found.get("judge")
+
+    def shown(value: Any) -> str:
+        return f"{value['pairs']} pairs, {value['digest']}" if isinstance(value, dict) else value
+
+    return {
+        key: f"{CONTENTS.get(key, key)} changed, from {shown(old.get(key))} to {shown(now)}"
+        for key, now in found.items()
+        if old.get(key) != now
     }
 
 
@@ -51,8 +73,8 @@ def with_commits(job: Job) -> Config:
 
 
 def as_before(config: Config, before: Config) -> Config:
-    """A resumed run keeps its commits, though the hub may have moved on."""
-    kept = []
+    """A resumed run keeps its commits and its date, though the hub and the day have moved on."""
+    kept = [f"data.date={before.data.date}"] if before.data.date and not config.data.date else []
     for key in ("model", "reference"):
         new, old = getattr(config, key), getattr(before, key)
         if old.revision and new.name == old.name and not new.revision:
@@ -73,7 +95,7 @@ def digest(pairs: PairSet) -> str:
 
 
 def differences(before: Config, now: Config) -> list[str]:
-    old, new = dict(flat(before.model_dump())), dict(flat(now.model_dump()))
+    old, new = (dict(flat(redact_tree(config.model_dump()))) for config in (before, now))
     harmless = (*HARMLESS, *LENGTH) if now.train.is_open_ended else HARMLESS
     return [
         f"{key} was {old.get(key)} and is now {new.get(key)}"

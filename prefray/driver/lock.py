@@ -1,13 +1,13 @@
 """Keep two live runs out of one folder, without a dead one keeping out its successor."""
 
-import fcntl
-import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from prefray.errors import PrefrayError
 from prefray.report.console import say
@@ -32,31 +32,37 @@ def locked(folder: Folder) -> Iterator[threading.Event]:
 
 def lock_file(path: Path, stack: ExitStack) -> bool:
     """The kernel frees this when the process ends. False if the file system has no such locks."""
-    file = stack.enter_context(path.open("ab"))
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        stack.enter_context(filelock.FileLock(path, blocking=False, fallback_to_soft=False))
+    except filelock.Timeout:
         raise in_use(path) from None
     except OSError:
         return False
-    # The run that held it may have removed the file between the opening and the locking.
-    return os.fstat(file.fileno()).st_nlink > 0 or lock_file(path, stack)
+    return True
 
 
-@contextmanager
-def leased(path: Folder, ousted: threading.Event) -> Iterator[None]:
+def take_lease(path: Folder, mine: bytes) -> None:
     """A live run keeps rewriting the file. Watching for that needs no two clocks to agree."""
+    with suppress(FileExistsError):
+        with path.open("xb") as file:  # A conditional write, which only one run can win.
+            file.write(mine)
+        return
     if found := content(path):
         say(f"Checking whether the run that last used {path.parent} is still alive")
         for _ in range(5 * MISSED_BEATS):
             time.sleep(BEAT_SECONDS / 5)
             if content(path) not in (found, b""):
                 raise in_use(path)
-    mine = secrets.token_hex().encode()
     path.write_bytes(mine)
-    time.sleep(BEAT_SECONDS / 5)  # Of two that start together, the later writer stays.
+    time.sleep(BEAT_SECONDS / 5)  # Of two that follow a dead run together, the later writer stays.
     if content(path) != mine:
         raise in_use(path)
+
+
+@contextmanager
+def leased(path: Folder, ousted: threading.Event) -> Iterator[None]:
+    mine = secrets.token_hex().encode()
+    take_lease(path, mine)
     done = threading.Event()
 
     def beat() -> None:
@@ -79,7 +85,8 @@ def leased(path: Folder, ousted: threading.Event) -> Iterator[None]:
 
 def content(path: Folder) -> bytes:
     try:
-        return path.read_bytes()
+        # In one request: a store's open file fails if the holder rewrites it meanwhile.
+        return path.read_bytes() if isinstance(path, Path) else path.fs.cat_file(path.path)
     except FileNotFoundError:
         return b""
 

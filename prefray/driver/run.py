@@ -10,7 +10,8 @@ from prefray.cluster.connect import has_cluster
 from prefray.config import ConfigLike, load_config
 from prefray.driver.checkpoints import Checkpoints
 from prefray.driver.claim import claimed
-from prefray.driver.finish import finish
+from prefray.driver.exports import model_damage
+from prefray.driver.finish import finish, refuse_untrained
 from prefray.driver.identity import contents
 from prefray.driver.job import Job, prepare_job
 from prefray.driver.output import SUMMARY, Output
@@ -18,6 +19,7 @@ from prefray.driver.session import Callback
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError, needs_extra
 from prefray.losses import LossFunction
+from prefray.online.judges.brief import is_opaque
 from prefray.online.judges.function import JudgeFunction
 from prefray.report.console import say
 from prefray.report.describe import result_lines
@@ -27,6 +29,8 @@ from prefray.storage import Folder
 
 
 class Result(NamedTuple):
+    """What `train` returns."""
+
     summary: dict[str, Any]
     """What summary.json holds."""
     model_path: Folder
@@ -64,26 +68,63 @@ def train(
     prepare = partial(prepare_job, train_data=train_data, eval_data=eval_data, judge=judge)
     with claimed(settings, prepare, partial(contents, loss=loss)) as claim:
         job, output = claim.job, claim.output
-        if summary := finished(output, job):
+        online = job.config.online
+        opaque = loss is not None or bool(online and is_opaque(online.judge, judge))
+        if summary := finished(output, job, opaque):
             say(f"The run in {output.name} is already finished")
         else:
             supervisor = Supervisor(job, output, loss, callbacks, started)
-            (output.folder / SUMMARY).unlink(missing_ok=True)  # The run was made longer.
             identity = claim.record()
             say("Starting Ray and loading the models")
             place = (identity, output.folder, output.local, supervisor.state.step)
             with tracking(job.config, *place) as trackers:
-                supervisor.callbacks = [*trackers, *callbacks]
+                supervisor.callbacks = [reopening(output), *trackers, *callbacks]
                 summary = supervisor.run(finish)
     say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
     say(f"The report is {write_report(output.name)}")
     return Result(summary, output.model)
 
 
-def finished(output: Output, job: Job) -> dict[str, Any] | None:
-    summary = output.summary()
+def finished(output: Output, job: Job, opaque: bool) -> dict[str, Any] | None:
+    """The summary, if no work is left. An `opaque` loss or judge cannot be seen to be the same."""
+    summary, run = output.summary(), f"the run in {output.name}"
     checkpoints = Checkpoints(output, job.config.checkpoint.keep).steps()
     if max([summary.get("steps", 0), *checkpoints]) > job.steps:
-        raise PrefrayError(f"the run in {output.name} is already past update {job.steps}")
-    is_over = summary.get("stopped_early") or summary.get("steps") == job.steps
-    return summary if is_over else None
+        raise PrefrayError(f"{run} is already past update {job.steps}")
+    if not summary:
+        return None
+    if not (summary["stopped_early"] or summary["steps"] == job.steps):
+        if checkpoints:
+            return None
+        raise PrefrayError(
+            f"{run} ended at update {summary['steps']} with no checkpoint, so it cannot be made"
+            f" longer; to train its model further, set model.name={output.model} and another output"
+        )
+    if not summary["pairs"]:
+        refuse_untrained(summary)
+    if opaque:
+        raise PrefrayError(
+            f"{run} is finished, and prefray cannot tell whether its loss or judge, which is Python"
+            f" code, has changed since; use its model in {output.model}, or choose another output"
+        )
+    if not (damage := model_damage(output)):
+        return summary
+    if summary["steps"] not in checkpoints:
+        raise PrefrayError(
+            f"{run} is finished, but {damage}, and no checkpoint has its last weights;"
+            " put the model back, or train again in another output"
+        )
+    say(f"The run is finished, but {damage}, so the model is exported again")
+    return None
+
+
+def reopening(output: Output) -> Callback:
+    """A run that is made longer counts as finished until it has made another update."""
+
+    def remove_summary(_: dict[str, Any]) -> None:
+        if stale:
+            with output.writing():
+                output.written.remove(stale.pop())
+
+    stale = [SUMMARY] if output.summary() else []
+    return remove_summary

@@ -17,6 +17,8 @@ PLAIN = (
 
 
 class State:
+    """The driver's part of a checkpoint."""
+
     def __init__(self, job: Job) -> None:
         self.step = 0
         """Batches used, which is also the position in the data and in the schedule."""

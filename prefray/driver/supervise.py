@@ -12,7 +12,7 @@ from prefray.driver.job import Job
 from prefray.driver.loop import run_loop
 from prefray.driver.online.contested import Contested
 from prefray.driver.online.source import OnlineSource
-from prefray.driver.output import Output
+from prefray.driver.output import Output, journals_of
 from prefray.driver.session import Callback, Session
 from prefray.driver.signals import Signals
 from prefray.driver.source import Source
@@ -27,6 +27,8 @@ from prefray.report.progress import Progress
 
 
 class Supervisor:
+    """Runs the training loop from the last checkpoint, and again after each lost actor."""
+
     def __init__(
         self,
         job: Job,
@@ -45,7 +47,7 @@ class Supervisor:
 
     def restored(self) -> State:
         state = State(self.job)
-        self.checkpoints.restore(state)
+        self.checkpoints.restore(state, journals_of(self.job.config))
         if state.step:
             say(f"Resuming after update {state.step}")
         if state.trainer != self.job.config.trainer.model_dump():
@@ -106,7 +108,7 @@ class Supervisor:
             say(f"From now on it uses {plan_words(self.state.plan)}")
 
     def save(self, signals: Signals) -> None:
-        wanted = self.state.step and not (signals.insisted or self.checkpoints.failed)
+        wanted = self.state.updates and not (signals.insisted or self.checkpoints.failed)
         if wanted and self.crew.holds(self.state):
             try:
                 with signals:

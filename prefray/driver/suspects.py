@@ -9,7 +9,6 @@ from prefray.driver.session import Session
 from prefray.noise.estimate import root_mean_square
 from prefray.noise.suspects import suspects
 from prefray.report.suspects import write_lines
-from prefray.storage import staged
 
 
 def write_suspects(session: Session) -> None:
@@ -25,8 +24,8 @@ def write_suspects(session: Session) -> None:
         scaled[early] = in_line_with(scaled[noise.visits > 0], found)
     ranked = suspects(train.pairs, scaled, noise.final_findings(), held_out=False)
     lines = (suspect.line() | {"set_aside": bool(noise.aside[suspect.index])} for suspect in ranked)
-    with session.output.writing(), staged(session.output.folder) as folder:
-        write_lines(folder / "suspects.jsonl", lines)
+    with session.output.new_file("suspects.jsonl") as path:
+        write_lines(path, lines)
 
 
 def in_line_with(others: Floats, margins: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""The model card. It is meant to be published, so it holds no local path, address or data."""
+"""The model card. It is meant to be published, so it holds no path, address, person or data."""
 
 from pathlib import PurePosixPath
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from prefray.config import Config
+from prefray.errors.redact import redact_tree
 from prefray.model.locate import Located
 from prefray.report.describe import result_lines
 
@@ -37,8 +38,9 @@ def model_card(config: Config, policy: Located, summary: dict[str, Any]) -> str:
     settings = config.model_dump(mode="json", include=SHOWN, exclude_none=True)
     settings["model"]["name"] = start.name if start.commit else PurePosixPath(start.name).name
     settings["model"]["precision"] = summary["setup"]["precision"]
-    findings = "\n".join(f"- {line}." for line in result_lines(summary))
-    return (
+    anonymous = summary | {"noise": summary["noise"] | {"annotators": None}}
+    findings = "\n".join(f"- {line}." for line in result_lines(anonymous))
+    return redact_tree(
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# Model card\n\n"
         f"Trained with prefray on {summary['pairs']:,} preference pairs, in {summary['steps']:,}"
         f" updates.\n\n## Findings\n\n{findings}\n\n"

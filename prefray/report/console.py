@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 from rich.console import Console
 
+from prefray.errors.redact import redact
+
 # Messages quote users' text, which must not be read as markup.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -18,5 +20,5 @@ def status(message: str) -> AbstractContextManager[object]:
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that users' text cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+    """Without secrets, and with control characters spelled out so as not to drive the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in redact(text))

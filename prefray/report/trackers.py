@@ -8,6 +8,7 @@ from typing import Any
 
 from prefray.config import Config
 from prefray.errors import explained, needs_extra
+from prefray.errors.redact import redact, redact_tree
 from prefray.storage import Folder
 
 type Tracker = Callable[[dict[str, Any]], None]
@@ -55,9 +56,14 @@ def weights_and_biases(
     """The project, the entity and the key come from W&B's own environment variables."""
     import wandb
 
-    settings = config.model_dump(mode="json")
     with wandb.init(
-        dir=str(local), id=identity, name=folder.name, resume="allow", config=settings
+        dir=str(local),
+        id=identity,
+        name=redact(folder.name),
+        resume="allow",
+        config=redact_tree(config.model_dump(mode="json")),
+        # It would upload the command line and all that is printed, and either may hold a secret.
+        settings=wandb.Settings(x_disable_meta=True, console="off"),
     ) as run:
         run.define_metric("*", step_metric="step")  # W&B's own step could not go back on resume.
         yield lambda line: run.log(numbers(line))

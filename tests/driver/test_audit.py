@@ -8,6 +8,7 @@ import pytest
 import prefray
 from prefray.driver import audit as module
 from prefray.driver.audit import audit
+from tests.driver.folders import snapshot
 from tests.helpers import prepare, read_metrics, text_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -66,6 +67,14 @@ def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
     softened, _ = prepare(str(output / "soft_labels.jsonl"))
     right = [json.loads(text)["chosen"].endswith("sings") for text in softened.column("text")]
     assert (len(right), np.mean(right) > 0.97) == (len(rows), True)
+
+    assert not list(output.glob("fold-?"))
+    with (output / "relabel.csv").open("a") as file:
+        file.write("my verdict")
+    before = snapshot(output)
+    (output / "suspects.jsonl").unlink()
+    assert audit(settings, train_data=rows) == summary
+    assert snapshot(output) == before
 
     with pytest.raises(prefray.PrefrayError, match="holds a different run"):
         audit(settings, train_data=rows[1:])

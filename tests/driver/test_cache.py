@@ -52,9 +52,45 @@ def test_a_writer_that_is_killed_leaves_the_earlier_scores(tmp_path):
     assert sqlite3.connect(cache.path).execute("SELECT count(*) FROM scores").fetchone() == (2,)
 
 
-def test_a_damaged_cache_is_put_aside(tmp_path, capsys):
+def test_a_damaged_cache_is_rebuilt(tmp_path, capsys):
     (tmp_path / "reference-scores.sqlite").write_bytes(b"not a database" * 99)
+    ScoreCache(tmp_path, "a").put([PAIR], SCORES)
+    assert ScoreCache(tmp_path, "a").get(PAIR) == [-1.5, -2.25]
+    assert capsys.readouterr().err.count("is built again") == 1
+
+
+def test_a_cache_that_cannot_be_opened_is_put_aside(tmp_path, capsys):
+    (tmp_path / "reference-scores.sqlite").mkdir()
     cache = ScoreCache(tmp_path, "a")
     cache.put([PAIR], SCORES)
     assert cache.get(PAIR) is None
     assert capsys.readouterr().err.count("Going on without the cache") == 1
+
+
+def test_no_damage_gives_a_wrong_score(tmp_path):
+    rng, pairs = np.random.default_rng(0), random_pairs([(3, 3, 3)] * 150)
+    scores = -rng.random((len(pairs), 2), np.float32)
+    cache = ScoreCache(tmp_path, "a")
+    cache.put(pairs, scores)
+    cache.close()
+    sound, missed = cache.path.read_bytes(), 0
+    for width in [1, 8, 512, 4096] * 10:
+        at = int(rng.integers(4096, len(sound) - width))
+        cache.path.write_bytes(sound[:at] + bytes(width) + sound[at + width :])
+        cache = ScoreCache(tmp_path, "a")
+        for pair, expected in zip(pairs, scores.tolist(), strict=True):
+            found = cache.get(pair)
+            assert found in (None, expected)
+            missed += found is None
+        cache.close()
+    assert missed
+
+
+def test_a_changed_score_is_replaced(tmp_path):
+    cache = ScoreCache(tmp_path, "a")
+    cache.put([PAIR], SCORES)
+    with sqlite3.connect(cache.path) as database:
+        database.execute("UPDATE scores SET logp = zeroblob(16)")
+    assert cache.get(PAIR) is None
+    cache.put([PAIR], SCORES)
+    assert cache.get(PAIR) == [-1.5, -2.25]

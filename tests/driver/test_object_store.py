@@ -8,12 +8,14 @@ from unittest.mock import patch
 import boto3
 import pytest
 from moto.server import ThreadedMotoServer
+from s3fs import S3FileSystem
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prefray
 from prefray.driver import lock
 from prefray.driver.output import Output
 from prefray.storage import fetched, folder_at, move, staged
+from tests.driver.folders import snapshot
 from tests.helpers import text_rows
 
 NAMES = itertools.count()
@@ -65,7 +67,7 @@ def test_a_run_saves_resumes_with_other_workers_and_exports(url, config, backend
     assert [json.loads(line)["step"] for line in lines] == [1, 2, 3, 4, 5]
     assert json.loads((folder / "summary.json").read_text()) == summary
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-4", "step-5"]
-    assert not {".lock", "model.partial"} & {path.name for path in folder.iterdir()}
+    assert not [path for path in folder.iterdir() if path.name.endswith((".lock", ".partial"))]
     with fetched(model, "*") as local:
         assert AutoModelForCausalLM.from_pretrained(local).config.model_type == "llama"
         assert AutoTokenizer.from_pretrained(local).eos_token == "</s>"
@@ -77,7 +79,7 @@ def test_a_folder_goes_up_is_renamed_and_comes_down(url):
         (local / "inner").mkdir()
         for name in ("config.json", "inner/weights"):
             (local / name).write_text(name)
-    move(folder, "model")
+    move(folder, folder.with_name("model"))
     assert [path.name for path in folder.parent.iterdir()] == ["model"]
     with fetched(folder.with_name("model"), "**/*") as local:
         assert (local / "inner/weights").read_text() == "inner/weights"
@@ -93,6 +95,39 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url):
     ):
         pass
     assert not (folder / lock.NAME).exists()
+
+
+def test_the_lease_is_taken_with_a_conditional_write(url, monkeypatch):
+    conditions, call = [], S3FileSystem._call_s3
+
+    async def spy(filesystem, method, *args, **request):
+        if method == "put_object":
+            conditions.append(request.get("IfNoneMatch"))
+        return await call(filesystem, method, *args, **request)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", spy)
+    with lock.locked(folder_at(url)):
+        assert conditions[0] == "*"
+
+
+def test_results_and_journals_in_a_store_lose_nothing(url):
+    output = Output(url)
+    with output.opened():
+        output.append("metrics.jsonl", [{"step": 1}, {"step": 2}])
+        output.write("summary.json", {"steps": 1})
+        output.write("summary.json", {"steps": 2})
+        (output.folder / "summary.json").write_text("edited")
+        output.write("summary.json", {"steps": 3})
+        output.rewind("metrics.jsonl", len('{"step": 1}\n'))
+        output.sync()
+        with fetched(output.folder, "**/*") as local:
+            found = snapshot(local)
+    assert json.loads(found["summary.json"]) == {"steps": 3}
+    assert found["metrics.jsonl"] == b'{"step": 1}\n'
+    assert {name: content for name, content in found.items() if "backup" in name} == {
+        "backup/1/summary.json": b"edited",
+        "backup/1/metrics.jsonl": b'{"step": 2}\n',
+    }
 
 
 def test_a_run_that_has_been_taken_over_writes_no_more(url):

@@ -1,11 +1,15 @@
 """Stopping, resuming and recovering, on real Ray actors."""
 
+import datetime
+import itertools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,7 +18,12 @@ from safetensors.torch import load_file
 
 import prefray
 from benchmarks.drill import live_actors
-from prefray.driver.identity import as_before
+from prefray.driver.claim import claimed
+from prefray.driver.identity import as_before, contents
+from prefray.driver.job import prepare_job
+from prefray.driver.output import Output
+from prefray.driver.supervise import Supervisor
+from tests.driver.folders import snapshot
 from tests.helpers import read_metrics, save_model, text_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -142,27 +151,132 @@ def test_other_weights_or_another_loss_are_refused(config, stopped, tmp_path):
 def test_a_loss_may_be_mended_but_an_edited_one_never_gets_the_old_result(config, capfd):
     with pytest.raises(ZeroDivisionError):
         run(config(*RUN), loss=lambda c: -c.h if c.h.abs().max() < 1e-3 else 1 / 0)
-    summary, _ = run(config(*RUN), loss=lambda c: -c.h)
-    assert "code has changed, and the run goes on" in capfd.readouterr().err
-    assert run(config(*RUN), loss=lambda c: -c.h).summary["steps"] == summary["steps"]
-    with pytest.raises(prefray.PrefrayError, match="the custom loss's code changed"):
-        run(config(*RUN), loss=lambda c: -2 * c.h)
+    weights = [1]
+    summary, _ = run(config(*RUN), loss=lambda c: -weights[0] * c.h)
+    assert summary["steps"] == 9 and "Resuming after update 1" in capfd.readouterr().err
+    weights[0] = 2
+    with pytest.raises(prefray.PrefrayError, match="cannot tell whether its loss or judge"):
+        run(config(*RUN), loss=lambda c: -weights[0] * c.h)
 
 
-@pytest.mark.parametrize(
-    ("file", "text", "message"),
-    [
-        ("checkpoints/step-3/state.json", '{"format": 2}', "has format 2.* upgrade prefray"),
-        ("checkpoints/step-3/state.json", "{", "step-3 is damaged; remove it"),
-        ("checkpoints/step-3/arrays.safetensors", "", "step-3 is damaged"),
-        ("run.json", '{"format": 2}', "has format 2"),
-    ],
-)
-def test_what_cannot_be_read_is_named(config, stopped, file, text, message):
-    (stopped / file).write_text(text)
-    with pytest.raises(prefray.PrefrayError, match=message):
+@pytest.mark.parametrize("file", ["checkpoints/step-3/state.json", "run.json"])
+def test_a_newer_format_is_named(config, stopped, file):
+    (stopped / file).write_text('{"format": 3}')
+    with pytest.raises(prefray.PrefrayError, match=r"has format 3.* upgrade prefray"):
         run(config(*RUN))
     assert len(read_metrics(stopped)) == 3
+
+
+def restored(config, output):
+    """The step that a run would resume after. This needs no actor."""
+    settings, opened = config(*RUN, f"output={output}"), Output(str(output))
+    with opened.opened():
+        return Supervisor(prepare_job(settings, ROWS, HELD_OUT), opened).state.step
+
+
+def test_damage_to_any_file_of_a_checkpoint_is_found(config, runs, tmp_path):
+    names, rng = list(snapshot(runs / "stopped/checkpoints/step-3")), random.Random(0)
+    assert len(names) >= 5
+    for number, (name, harm) in enumerate(
+        itertools.product(names, ["zero", "flip", "cut", "drop"])
+    ):
+        output = shutil.copytree(runs / "stopped", tmp_path / str(number))
+        file = output / "checkpoints/step-3" / name
+        content = bytearray(file.read_bytes())
+        at = rng.choice([i for i, byte in enumerate(content) if chr(byte).isalnum()])
+        if name == "state.json":
+            at = max(at, 20)  # Past the format's number, of which a higher one is refused.
+        harmed = {
+            "zero": content[:at] + bytes(len(content[at : at + 4096])) + content[at + 4096 :],
+            "flip": content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :],
+            "cut": content[:at],
+        }
+        file.write_bytes(harmed[harm]) if harm in harmed else file.unlink()
+        assert restored(config, output) == 2, (name, harm)
+        assert len(read_metrics(output)) == 2
+
+
+def test_a_run_goes_back_past_a_damaged_checkpoint_and_ends_the_same(config, runs, stopped, capfd):
+    shard = stopped / "checkpoints/step-3/trainer/__0_0.distcp"
+    with shard.open("r+b") as file:
+        file.seek(8192)
+        file.write(bytes(4096))
+    damaged = shard.read_bytes()
+    (stopped / "checkpoints/step-2/trainer/notes.txt").write_text("mine")
+    (stopped / "pairs.jsonl").write_text("my own data\n")
+    (stopped / "config.yaml").write_text("# edited")
+    run(config(*RUN))
+    assert re.search("step-3 is damaged.*goes back to update 2", capfd.readouterr().err)
+    assert trace(stopped) == trace(runs / "whole")
+    assert torch.equal(exported(stopped), exported(runs / "whole"))
+    assert (stopped / "backup/1" / shard.relative_to(stopped)).read_bytes() == damaged
+    assert snapshot(stopped / "checkpoints/step-2") == {"trainer/notes.txt": b"mine"}
+    assert (stopped / "pairs.jsonl").read_text() == "my own data\n"
+    assert (stopped / "config.yaml").read_text() == "# edited"
+
+
+def test_with_no_sound_checkpoint_nothing_is_changed(config, stopped):
+    (stopped / "checkpoints/step-3/state.json").write_text("{")
+    (stopped / "checkpoints/step-2/arrays.safetensors").write_text("")
+    before = snapshot(stopped)
+    with pytest.raises(prefray.PrefrayError, match=r"step-3 is damaged.*step-2 is damaged"):
+        run(config(*RUN))
+    assert snapshot(stopped) == before
+
+
+@pytest.mark.parametrize("has_list", [True, False], ids=["format 2", "format 1"])
+def test_a_finished_run_without_its_whole_model_is_no_success(config, runs, tmp_path, has_list):
+    names = ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"]
+    for number, (name, cut) in enumerate([("", False), *itertools.product(names, [True, False])]):
+        output = shutil.copytree(runs / "whole", tmp_path / str(number))
+        if not has_list:
+            shutil.rmtree(output / ".written")
+        path = output / "model" / name
+        if cut:
+            path.write_bytes(path.read_bytes()[:-9])
+        else:
+            path.unlink() if name else shutil.rmtree(path)
+        with pytest.raises(prefray.PrefrayError, match=f"is finished, but model/{name}"):
+            run(config(*RUN, f"output={output}"))
+
+
+def test_a_run_keeps_its_date(config, stopped):
+    record = json.loads((stopped / "run.json").read_text())
+    assert datetime.date.fromisoformat(record["config"]["data"]["date"])
+    record["config"]["data"]["date"] = "2020-02-03"
+    (stopped / "run.json").write_text(json.dumps(record))
+    prepare = partial(prepare_job, train_data=ROWS, eval_data=HELD_OUT)
+    with claimed(config(*RUN), prepare, contents) as claim:
+        assert claim.job.config.data.date == datetime.date(2020, 2, 3)
+
+
+def test_a_longer_run_spares_the_users_files_and_a_lost_model_is_exported_again(config, tmp_path):
+    constant = (*RUN, "train.schedule=constant", "train.warmup=0", "loss.type=simpo")
+    _, model = run(config(*constant, "train.max_steps=1"))
+    output = model.parent
+    (model / "notes.txt").write_text("mine")
+    (model / "README.md").write_text("my card")
+    (output / "suspects.jsonl").write_text("my verdicts")
+
+    without = shutil.copytree(output, tmp_path / "without")
+    shutil.rmtree(without / "checkpoints")
+    before = snapshot(without)
+    with pytest.raises(prefray.PrefrayError, match="no checkpoint, so it cannot be made longer"):
+        run(config(*constant, f"output={without}"))
+    assert snapshot(without) == before
+
+    longer = config(*constant, "train.max_steps=2")
+    assert run(longer).summary["steps"] == 2
+    assert (model / "notes.txt").read_text() == "mine"
+    assert snapshot(output / "backup/1") == {
+        "model/README.md": b"my card",
+        "suspects.jsonl": b"my verdicts",
+    }
+    weights = exported(output)
+    (model / "model.safetensors").unlink()
+    run(longer, callbacks=[pytest.fail])
+    assert torch.equal(exported(output), weights)
+    assert [path.name for path in (output / "backup").iterdir()] == ["1"]
 
 
 def test_a_resumed_run_keeps_its_commit_of_a_hub_model(config):

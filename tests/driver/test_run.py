@@ -16,6 +16,7 @@ import prefray
 from benchmarks.peer import train_with_trl
 from prefray.cluster.actor import Actor
 from prefray.driver.job import prepare_job
+from tests.driver.folders import snapshot
 from tests.helpers import make_model, own_logps, read_metrics, save_model, text_rows
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -73,7 +74,9 @@ def test_ten_updates_match_trl(config, model):
     assert json.loads((folder.parent / "summary.json").read_text()) == summary
     assert (summary["steps"], summary["pairs"], summary["data"]["rows"]) == (10, 40, 20)
     assert summary["setup"]["paths"] == {"trainer": "fast", "reference": "fast"}
-    assert prefray.load_config(folder.parent / "config.yaml") == settings
+    recorded = prefray.load_config(folder.parent / "config.yaml")
+    assert recorded.data.date
+    assert recorded == prefray.load_config(settings, [f"data.date={recorded.data.date}"])
     assert "<svg" in (folder.parent / "report.html").read_text()
     assert ray.is_initialized()
 
@@ -209,6 +212,28 @@ def test_a_non_finite_row_stops_the_run_and_keeps_the_last_good_weights(config, 
     assert torch.isfinite(saved["lm_head.weight"]).all()
     assert not torch.equal(saved["lm_head.weight"], tensors["lm_head.weight"])
     assert not Path(settings.output, "model").exists()
+
+    # Without that row it starts again, and all of the first attempt is still there.
+    output, first = Path(settings.output), snapshot(Path(settings.output))
+    summary, _ = prefray.train(settings, train_data=rows[:5] + rows[6:])
+    assert [line["step"] for line in read_metrics(output)] == [1, 2, 3, 4]
+    assert summary["pairs"] == 7
+    kept = snapshot(output) | snapshot(output / "backup/1")
+    assert [name for name in first if first[name] != kept[name]] == []
+    with pytest.raises(prefray.PrefrayError, match="holds a different run"):
+        prefray.train(settings, train_data=rows[:4])
+
+
+def test_an_online_run_that_never_has_a_pair_fails_and_leaves_no_model(config):
+    settings = config(
+        *("train.batch_size=2", "train.max_steps=2", "online.max_new_tokens=4"),
+        *("loss.type=simpo", "checkpoint.every=1"),
+    )
+    output, prompts = Path(settings.output), [{"prompt": row["prompt"]} for row in text_rows(4)]
+    with pytest.raises(prefray.PrefrayError, match=r"no batch gave a pair.*ties: [1-9]"):
+        prefray.train(settings, train_data=prompts, judge=lambda _, replies: [0] * len(replies))
+    assert not {"model", "summary.json", "checkpoints"} & {path.name for path in output.iterdir()}
+    assert json.loads((output / "run.json").read_text())["needs_change"]
 
 
 def test_damaged_weights_give_a_message_and_free_the_output(config, tmp_path):

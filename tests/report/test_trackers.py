@@ -47,6 +47,16 @@ def test_both_trackers_get_the_metrics_and_the_card_has_no_paths(config, model, 
     assert not any(str(path) in card for path in (model, tmp_path))
 
 
+def test_wandb_gets_no_secret_from_the_config_or_the_command_line(config, tmp_path, monkeypatch):
+    given = ["data.train=https://me:pw-31337@host/a.jsonl", "online.judge.options.api_key=k-31337"]
+    monkeypatch.setattr(sys, "argv", ["prefray", "train", *given])
+    with tracking(config("trackers=[wandb]", *given), "id", tmp_path, tmp_path, 0) as (log,):
+        log({"step": 1, "loss": 0.5})
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert b"host/a.jsonl" in written
+    assert b"-31337" not in written
+
+
 def test_tensorboard_forgets_what_came_after_the_checkpoint(config, tmp_path):
     for done, steps in [(0, [1, 2, 3]), (1, [2, 3, 4])]:
         with tracking(config("trackers=[tensorboard]"), "id", tmp_path, tmp_path, done) as (log,):

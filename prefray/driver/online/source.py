@@ -19,6 +19,7 @@ from prefray.driver.online.cores import halve_cores
 from prefray.driver.references import Batch
 from prefray.driver.session import Session
 from prefray.errors import PrefrayError
+from prefray.errors.redact import redact
 from prefray.online.engines.base import Sample
 from prefray.online.records import sample_record
 from prefray.online.rollout import COUNTS, Group, Rollout, covering
@@ -117,7 +118,8 @@ class OnlineSource(Contested):
                 f" (online.judge.max_failures): {rollout.error}"
             )
         if rollout.error and not self.warned:
-            say(f"The judge failed on a reply; online/failed counts these: {rollout.error:.300}")
+            error = redact(rollout.error)  # Half of a secret would not be found.
+            say(f"The judge failed on a reply; online/failed counts these: {error:.300}")
             self.warned = True
 
     def trained(self, batch: Batch, update: Update | None) -> dict[str, Any]:

@@ -5,13 +5,15 @@ import os
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
+from typing import Any
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
 from prefray.config.online import JudgeConfig
-from prefray.data.digest import code_digest, name_of, text_digest
+from prefray.data.digest import name_of, text_digest
 from prefray.errors import PrefrayError, needs_extra
+from prefray.errors.redact import redact_tree
 from prefray.model.load import Precision
 from prefray.model.locate import locate
 from prefray.online.judges.base import Referee
@@ -54,14 +56,40 @@ def api_key(config: JudgeConfig) -> SecretStr:
 
 
 def judge_digest(config: JudgeConfig, function: JudgeFunction | None) -> str:
-    """Changes with what the judge would say. A module counts by its name."""
-    identity: object = config.name
-    if function is not None:
-        identity = name_of(function), code_digest(function)
-    elif config.path:
+    """Changes with what the judge would say, but not with its keys.
+
+    A function from Python or from a module counts by its name alone; see `is_opaque`.
+    """
+    identity = name_of(function) if function is not None else identity_of(config)
+    if config.path and function is None and (imports := Code.at(config.path).imports()):
+        identity = identity, imports
+    return digest_with(redact_tree(settings_of(config)), identity)
+
+
+def is_opaque(config: JudgeConfig, function: JudgeFunction | None) -> bool:
+    """Whether the judge may have changed although its digest has not."""
+    return function is not None or bool(config.path and Code.at(config.path).source is None)
+
+
+def is_judge_of_format_1(now: JudgeConfig, before: JudgeConfig, digest: str | None) -> bool:
+    """A digest of format 1 includes the keys, and the bytecode of a function from Python."""
+    if redact_tree(settings_of(now)) != redact_tree(settings_of(before)):
+        return False
+    from_python = now.type == "function" and not (now.path or before.path)
+    return from_python or digest_with(settings_of(before), identity_of(now)) == digest
+
+
+def identity_of(config: JudgeConfig) -> object:
+    if config.path:
         code = Code.at(config.path)
-        identity = code.source or code.where, code.name
-    elif config.type == "classifier":
-        identity = locate(str(config.name)).digest
-    options = json.dumps(config.options, sort_keys=True, default=lambda value: type(value).__name__)
-    return text_digest(config.type, identity, config.label, config.criteria, options)
+        return code.source or code.where, code.name
+    return locate(str(config.name)).digest if config.type == "classifier" else config.name
+
+
+def settings_of(config: JudgeConfig) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in ("type", "label", "criteria", "options")}
+
+
+def digest_with(settings: dict[str, Any], identity: object) -> str:
+    options = json.dumps(settings["options"], sort_keys=True, default=lambda v: type(v).__name__)
+    return text_digest(settings["type"], identity, settings["label"], settings["criteria"], options)

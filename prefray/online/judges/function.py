@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from modulefinder import ModuleFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -41,6 +42,16 @@ class Code:
             compile(source, file, "exec")
         return cls(str(file), name, source)
 
+    def imports(self) -> list[bytes]:
+        """The text of each file beside this one that it imports, directly or through another."""
+        if self.source is None:
+            return []
+        finder = ModuleFinder([str(Path(self.where).parent)])
+        with explained(f"cannot read what the judge {self.where} imports", OSError, SyntaxError):
+            finder.run_script(self.where)
+            files = {getattr(module, "__file__", None) for module in finder.modules.values()}
+            return [Path(file).read_bytes() for file in sorted(files - {None, self.where})]
+
     def load(self) -> JudgeFunction:
         with explained(f"cannot load the judge {self.where}:{self.name}", Exception):
             if self.source is None:
@@ -54,6 +65,8 @@ class Code:
 
 
 class FunctionJudge:
+    """Calls a user's function or class with the arguments that it asks for."""
+
     def __init__(self, code: Code | JudgeFunction, options: dict[str, Any]) -> None:
         function: Any = code.load() if isinstance(code, Code) else code
         with explained("cannot set up the judge", Exception):

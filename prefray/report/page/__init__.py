@@ -9,7 +9,8 @@ from prefray.report.page import figures, words
 from prefray.report.page.findings import findings
 from prefray.report.page.headline import facts, tiles
 from prefray.report.page.read import Run, read_run
-from prefray.storage import Folder, folder_at, write_whole
+from prefray.report.written import Written
+from prefray.storage import Folder, folder_at
 
 
 def write_report(output: str) -> Folder:
@@ -20,9 +21,9 @@ def write_report(output: str) -> Folder:
     """
     folder = folder_at(output)
     # An object store's client has errors of its own, such as for missing credentials.
-    kinds = (OSError, ValueError, KeyError) if isinstance(folder, Path) else (Exception,)
+    kinds = (OSError, ValueError, KeyError, TypeError) if isinstance(folder, Path) else (Exception,)
     with explained(f"cannot make a report of {output}", *kinds):
-        write_whole(folder / "report.html", render(read_run(folder)).encode())
+        Written(folder).write("report.html", render(read_run(folder)).encode())
     return folder / "report.html"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from prefray.errors.redact import redact
 from prefray.report.page.length import length_verdict
 from prefray.report.page.read import Run
 from prefray.report.page.words import counted, cut, duration, interval, number, percent
@@ -16,11 +17,11 @@ class Tile(NamedTuple):
 
 def facts(run: Run) -> Iterator[str]:
     config = run.config
-    yield cut(config.model.name, 100)
+    yield cut(redact(config.model.name), 100)
     yield f"loss {config.loss.type}, beta {config.loss.beta:g}"
     yield f"learning rate {config.train.learning_rate:g}"
     if data := run.summary.get("data"):
-        yield counted(data["pairs"], data["unit"].removesuffix("s"))
+        yield counted(data["pairs"], "prompt" if config.online else "pair")
     if audit := run.summary.get("audit"):
         yield counted(audit["folds"], "fold")
     if last := run.last:

@@ -10,7 +10,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from prefray.config import Config, load_config
+from prefray.config import Config
+from prefray.errors.redact import redact
+from prefray.report.record import read_record
 from prefray.storage import Folder, fetched
 
 type Row = dict[str, Any]
@@ -74,11 +76,11 @@ def read_run(folder: Folder) -> Run:
         record, summary, metrics, suspects, samples = (local / name for name in names)
         if not record.is_file():
             raise FileNotFoundError("it holds no run or audit, since there is no run.json")
-        recorded = json.loads(record.read_bytes())
+        recorded = read_record(local)
         return Run(
-            name=folder.name,
-            config=load_config(recorded["config"]),
-            is_audit=recorded["contents"].get("the command", "").startswith("audit"),
+            name=redact(folder.name),
+            config=recorded.config,
+            is_audit=recorded.contents.get("command") == "audit",
             summary=json.loads(summary.read_bytes()) if summary.exists() else {},
             updates=sampled(lines(metrics)),
             evaluations=sampled(line for line in lines(metrics) if b'"eval/' in line).rows,

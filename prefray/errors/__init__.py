@@ -1,14 +1,24 @@
 """The errors that users can act on."""
 
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+from prefray.errors.redact import redact
 
 
 class PrefrayError(Exception):
     """A fault in the input or the environment. Its message is complete without a traceback."""
 
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))
 
-class UpdateRefused(PrefrayError):
+
+class NeedsChange(PrefrayError):
+    """The run is stuck with these settings and data, so it may start again with others."""
+
+
+class UpdateRefused(NeedsChange):
     """A batch could not be used. The weights are those from before it, and worth saving."""
 
 
@@ -34,9 +44,16 @@ def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
     except Lost:
         raise
     except kinds as error:
-        if isinstance(error, PrefrayError) and str(error).startswith(context):
+        if isinstance(error, PrefrayError) and str(error).startswith(redact(context)):
             raise
-        raise PrefrayError(f"{context}: {str(error).strip()}") from error
+        cause = None if quotes_a_secret(error) else error  # A traceback would print it.
+        raise PrefrayError(f"{context}: {str(error).strip()}") from cause
+
+
+def quotes_a_secret(error: BaseException) -> bool:
+    """Whether the message of the error, or of any that led to it, does."""
+    lines = traceback.format_exception(error, limit=0)
+    return any(redact(line) != line for line in lines)
 
 
 def name_rows(rows: Sequence[int], limit: int = 64) -> str:

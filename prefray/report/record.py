@@ -1,0 +1,76 @@
+"""run.json: which run an output holds."""
+
+import json
+from typing import Any, NamedTuple
+
+from prefray.config import Config, load_config
+from prefray.errors import PrefrayError
+from prefray.storage import Folder
+
+FORMAT = 2
+"""Of run.json, and of each checkpoint's state.json."""
+RECORD, SUMMARY = "run.json", "summary.json"
+CONTENTS = {
+    "command": "the command",
+    "updates": "the audit's number of updates",
+    "model": "the model's weights",
+    "reference": "the reference's weights",
+    "chat_template": "the chat template",
+    "train": "the training data",
+    "shares": "the sources' shares",
+    "eval": "the evaluation data",
+    "prompts": "the prompts' rows",
+    "held_out_prompts": "the held-out prompts",
+    "offline_pairs": "the offline pairs",
+    "judge": "the judge",
+    "loss": "the custom loss",
+}
+"""The keys under `contents`, with their words in messages. Format 1 has the words as its keys."""
+
+
+class Record(NamedTuple):
+    """What run.json holds, with `contents` in the newest format."""
+
+    config: Config
+    contents: dict[str, Any]
+    """Digests of what the config only points to."""
+    id: str | None
+    format: int
+    needs_change: bool
+    """Whether the run stopped at a fault that its settings and data would cause again."""
+
+
+def read_record(folder: Folder) -> Record:
+    stored = json.loads((folder / RECORD).read_bytes())
+    if not (isinstance(stored, dict) and isinstance(stored.get("format"), int)):
+        raise ValueError(f"its {RECORD} is not prefray's")
+    refuse_newer_format(stored, folder)
+    contents = from_format_1(stored["contents"]) if stored["format"] == 1 else stored["contents"]
+    config, needs_change = load_config(stored["config"]), stored.get("needs_change", False)
+    return Record(config, contents, stored.get("id"), stored["format"], needs_change)
+
+
+def by_key(contents: dict[str, Any]) -> dict[str, Any]:
+    """Contents that are named in words, under their keys."""
+    keys = {words: key for key, words in CONTENTS.items()}
+    return {keys.get(words, words): value for words, value in contents.items()}
+
+
+def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 has phrases, such as `audit, of 9 updates` and `12 pairs, e2abc92054c1b80e`."""
+    contents = by_key(stored)
+    if contents.get("command", "").startswith("audit"):
+        contents |= {"command": "audit", "updates": int(contents["command"].split()[2])}
+    for key in ("train", "eval"):
+        if contents.get(key):
+            pairs, _, digest = contents[key].split()
+            contents[key] = {"pairs": int(pairs), "digest": digest}
+    return contents
+
+
+def refuse_newer_format(stored: dict[str, Any], folder: Folder) -> None:
+    if stored["format"] > FORMAT:
+        raise PrefrayError(
+            f"{folder} has format {stored['format']}, and this prefray reads up to {FORMAT};"
+            " upgrade prefray"
+        )
