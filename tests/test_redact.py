@@ -1,3 +1,4 @@
+import pickle
 import string
 import traceback
 from urllib.parse import quote, urlencode, urlsplit
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from prefray import PrefrayError
 from prefray.errors import explained
 from prefray.errors.redact import redact, redact_tree
+from prefray.model.memory import OutOfMemory, Plan
 
 SECRETS = st.text(string.ascii_letters + string.digits + "/@:#&=+%-_.é", max_size=12).map(
     lambda text: f"Zq{text}7x"
@@ -57,6 +59,10 @@ def test_options_lose_their_secrets_and_keep_the_rest():
     options = redact_tree({"judge": {"options": plain | secret}})["judge"]["options"]
     assert options.keys() == (plain | secret).keys() and options.items() >= plain.items()
     assert "Zq" not in str(options) and "1234567" not in str(options)
+
+
+def test_an_error_that_holds_data_keeps_it_between_processes():
+    assert pickle.loads(pickle.dumps(OutOfMemory(Plan(8, True)))).plan == Plan(8, True)
 
 
 def test_an_error_and_its_traceback_have_no_secret():

@@ -10,8 +10,8 @@ from prefray.errors.redact import redact
 class PrefrayError(Exception):
     """A fault in the input or the environment. Its message is complete without a traceback."""
 
-    def __init__(self, message: object = "") -> None:
-        super().__init__(redact(str(message)))
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redact(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class NeedsChange(PrefrayError):
