@@ -2,6 +2,7 @@
 
 import datetime
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from prefray.driver.identity import (
     with_commits,
 )
 from prefray.driver.job import Job
-from prefray.driver.output import Output
+from prefray.driver.output import RECORD, Output
 from prefray.errors import NeedsChange, PrefrayError
 from prefray.errors.redact import MASK
 from prefray.report.console import say, status
@@ -47,7 +48,7 @@ def claimed(
         if output.has_run():
             config = as_before(config, output.recorded().config)
         with status("Preparing the data"):
-            job = prepare(with_date(config))
+            job = prepare(with_date(config, output))
             found = contents(job)
         say(*data_lines(job.report))
         refuse_another_run(output, job, found)
@@ -63,9 +64,11 @@ def claimed(
             ) from None
 
 
-def with_date(config: Config) -> Config:
-    """Chat templates see the run's first day as today, however long it takes."""
-    data = config.data.model_copy(update={"date": config.data.date or datetime.date.today()})
+def with_date(config: Config, output: Output) -> Config:
+    """Chat templates see the run's first day as today. In format 1, run.json's age tells it."""
+    started = (output.folder / RECORD).stat().st_mtime if output.has_run() else time.time()
+    date = config.data.date or datetime.date.fromtimestamp(started)
+    data = config.data.model_copy(update={"date": date})
     return config.model_copy(update={"data": data})
 
 

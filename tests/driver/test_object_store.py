@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import boto3
 import pytest
+from aiobotocore.client import AioBaseClient
 from moto.server import ThreadedMotoServer
-from s3fs import S3FileSystem
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prefray
@@ -98,14 +98,14 @@ def test_a_live_run_keeps_others_out_and_a_dead_one_does_not(url):
 
 
 def test_the_lease_is_taken_with_a_conditional_write(url, monkeypatch):
-    conditions, call = [], S3FileSystem._call_s3
+    conditions, call = [], AioBaseClient._make_api_call
 
-    async def spy(filesystem, method, *args, **request):
-        if method == "put_object":
+    async def spy(client, operation, request):
+        if operation == "PutObject":
             conditions.append(request.get("IfNoneMatch"))
-        return await call(filesystem, method, *args, **request)
+        return await call(client, operation, request)
 
-    monkeypatch.setattr(S3FileSystem, "_call_s3", spy)
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", spy)
     with lock.locked(folder_at(url)):
         assert conditions[0] == "*"
 

@@ -153,7 +153,7 @@ def test_a_loss_may_be_mended_but_an_edited_one_never_gets_the_old_result(config
         run(config(*RUN), loss=lambda c: -c.h if c.h.abs().max() < 1e-3 else 1 / 0)
     weights = [1]
     summary, _ = run(config(*RUN), loss=lambda c: -weights[0] * c.h)
-    assert summary["steps"] == 9 and "Resuming after update 1" in capfd.readouterr().err
+    assert summary["steps"] == 9 and "Resuming after update 2" in capfd.readouterr().err
     weights[0] = 2
     with pytest.raises(prefray.PrefrayError, match="cannot tell whether its loss or judge"):
         run(config(*RUN), loss=lambda c: -weights[0] * c.h)
@@ -248,6 +248,12 @@ def test_a_run_keeps_its_date(config, stopped):
     prepare = partial(prepare_job, train_data=ROWS, eval_data=HELD_OUT)
     with claimed(config(*RUN), prepare, contents) as claim:
         assert claim.job.config.data.date == datetime.date(2020, 2, 3)
+
+    del record["config"]["data"]["date"]  # As in format 1.
+    (stopped / "run.json").write_text(json.dumps(record))
+    os.utime(stopped / "run.json", (datetime.datetime(2021, 4, 5, 12).timestamp(),) * 2)
+    with claimed(config(*RUN), prepare, contents) as claim:
+        assert claim.job.config.data.date == datetime.date(2021, 4, 5)
 
 
 def test_a_longer_run_spares_the_users_files_and_a_lost_model_is_exported_again(config, tmp_path):
