@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import cast
 
 from upath import UPath
 
@@ -72,9 +73,9 @@ def files_in(folder: Folder) -> list[str]:
     return sorted(path.removeprefix(inside) for path in found if path.startswith(inside))
 
 
-def partial_of(path: Folder) -> Folder:
+def partial_of[F: Folder](path: F) -> F:
     """Where `path` is until it is complete. No user's file has such a name."""
-    return path.with_name(f".{path.name}{PARTIAL}")
+    return cast(F, path.with_name(f".{path.name}{PARTIAL}"))
 
 
 def write_whole(path: Folder, content: bytes) -> None:

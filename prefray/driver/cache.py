@@ -6,6 +6,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import xxhash
@@ -57,7 +58,7 @@ class ScoreCache:
                 query, keys = "SELECT logp FROM scores WHERE key = ?", list(self.keys(pair))
                 rows = [self.database.execute(query, [key]).fetchone() for key in keys]
                 found = [row and unpacked(key, row[0]) for key, row in zip(keys, rows, strict=True)]
-                return None if None in found else found
+                return None if None in found else cast(list[float], found)
         return None
 
     def put(self, pairs: Sequence[Pair], logps: Logps) -> None:

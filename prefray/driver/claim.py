@@ -87,7 +87,7 @@ def refuse_another_run(output: Output, job: Job, found: dict[str, Any]) -> None:
         return
     before = output.recorded()
     changed = changed_contents(before, job, found)
-    if not output.summary() and changed.pop("judge", None):  # It may be what stopped the run.
+    if not output.summary() and changed.pop("judge", ""):  # It may be what stopped the run.
         say("The judge has changed, and the run goes on with the new one")
     if not (changes := [*differences(before.config, job.config), *changed.values()]):
         return

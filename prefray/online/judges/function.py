@@ -49,7 +49,7 @@ class Code:
         finder = ModuleFinder([str(Path(self.where).parent)])
         with explained(f"cannot read what the judge {self.where} imports", OSError, SyntaxError):
             finder.run_script(self.where)
-            files = {getattr(module, "__file__", None) for module in finder.modules.values()}
+            files = {vars(module)["__file__"] for module in finder.modules.values()}
             return [Path(file).read_bytes() for file in sorted(files - {None, self.where})]
 
     def load(self) -> JudgeFunction:
