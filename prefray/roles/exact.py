@@ -13,13 +13,15 @@ import torch.distributed as dist
 
 from prefray.data.pairs import Logps, Pair
 from prefray.errors import PrefrayError
-from prefray.model.load import local_device, skeleton
+from prefray.model import lora
+from prefray.model.load import load, local_device, skeleton
 from prefray.model.locate import Located
 from prefray.model.memory import USABLE, Plan, free_bytes
-from prefray.roles.reference import Reference
+from prefray.model.probe import choose_scorer
+from prefray.roles.role import ScoringRole
 from prefray.roles.trainer import Trainer
 
-held: list[Reference] = []
+held: list[ScoringRole] = []
 """In a rank's process, the model in fp32."""
 
 
@@ -35,18 +37,26 @@ def hold(trainer: Trainer, source: Located, trained: bool) -> bool:
     # There may be no room for it, or its files may have changed since the run began.
     with suppress(PrefrayError, OSError, torch.OutOfMemoryError):
         if fits_in_fp32(source, 1 / trainer.ranks if local_device().type == "cpu" else 1):
-            held.append(Reference(source, "fp32", trainer.policy.max_length))
-            held[0].adopt(Plan(max(1, trainer.tokens_per_pack // 2), recompute=False))
+            held.append(loaded(trainer, source, trained))
     if summed(trainer, np.array([len(held)], np.float32)) < trainer.ranks:
         return False
     if trained:
         model = held[0].scorer.model
-        if not source.adapter:
-            trainer.policy.adapted(model)
         for name, weight in trainer.model.named_parameters():
             if weight.requires_grad:
                 model.get_parameter(name).data.copy_(trainer.backend.whole(name))
     return True
+
+
+def loaded(trainer: Trainer, source: Located, trained: bool) -> ScoringRole:
+    config = trainer.config
+    with source.unchanged():
+        model = load(source, "fp32")
+        lora.adapt(model, source, config.model.lora if trained else None)
+        model.requires_grad_(False).to(local_device())
+    role = ScoringRole(*choose_scorer(model, trainer.policy.max_length))
+    role.adopt(Plan(max(1, trainer.tokens_per_pack // 2), recompute=False))
+    return role
 
 
 def score(trainer: Trainer, pairs: Sequence[Pair]) -> Logps:

@@ -13,6 +13,7 @@ from prefray import PrefrayError
 from prefray.config.online import GenerationConfig
 from prefray.model.locate import locate
 from prefray.online.engines.base import Sampling
+from prefray.roles import exact
 from prefray.roles.generator import Generator
 from prefray.roles.reference import Reference
 from prefray.roles.trainer import Trainer
@@ -84,6 +85,8 @@ def test_the_export_is_what_was_trained_and_loads_as_its_source(config, tmp_path
             np.testing.assert_allclose(
                 scores(other.from_pretrained(tmp_path / "out")), trained, 1e-5
             )
+    assert exact.hold(trainer, trainer.policy.source, trained=True)
+    np.testing.assert_allclose(exact.score(trainer, PAIRS), trained, 1e-5)
     again = Reference(locate(str(tmp_path / "out")), "fp32", 64)
     np.testing.assert_allclose(again.score(PAIRS), trained, 1e-5)
 
@@ -130,6 +133,7 @@ def test_the_generator_follows_the_trainer(config, tmp_path, kind, overrides):
 def test_a_model_that_also_speaks_trains_the_part_that_writes(config, tmp_path, overrides):
     audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "output_dim": 32}
     thinker = {"text_config": TEXT | MROPE, "vision_config": QWEN_VISION, "audio_config": audio}
+    thinker |= {"vision_start_token_id": 2, "position_id_per_seconds": 25}
     shape = tf.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
     auto, base = tf.AutoModelForMultimodalLM, tmp_path / "base"
     auto.from_config(shape).save_pretrained(base)
