@@ -59,8 +59,9 @@ def is_wrapper(module: nn.Module) -> bool:
 
 def unties(model: PreTrainedModel) -> bool:
     """Whether an adapter makes the head differ from the embeddings that it is tied to."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    return is_adapted(model) and is_tied(model) and any(map(is_wrapper, ends))
+    if not (is_adapted(model) and is_tied(model)):
+        return False
+    return is_wrapper(model.get_input_embeddings()) or is_wrapper(model.get_output_embeddings())
 
 
 def is_tied(model: PreTrainedModel) -> bool:
