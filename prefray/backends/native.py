@@ -76,13 +76,14 @@ class Native(Backend):
         import torch.distributed.checkpoint as dcp  # Slow to import.
         from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
         from torch.distributed.checkpoint.api import CheckpointException
+        from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
         place: dict[str, Any] = {"checkpoint_id": folder}
         if action == "save":
             # The writer keeps a file's tensors in host memory until the file is complete.
-            each = {"single_file_per_rank": local_device().type == "cpu"}
+            each: dict[str, Any] = {"single_file_per_rank": local_device().type == "cpu"}
             writer = (
-                dcp.FileSystemWriter(folder, **each)
+                FileSystemWriter(folder, **each)
                 if isinstance(folder, Path)
                 else FsspecWriter(str(folder), sync_files=False, **each)
             )

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -83,7 +84,7 @@ def merged(wrapper: nn.Module, whole: Callable[[nn.Parameter], Tensor]) -> nn.Mo
         }
         return twin
 
-    layer = copied(wrapper)
+    layer: Any = copied(wrapper)
     if hasattr(type(layer), "unload_and_optionally_merge_module"):
         return layer.unload_and_optionally_merge_module(True, False, None)
     layer.merge()
