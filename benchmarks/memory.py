@@ -14,10 +14,10 @@ import numpy as np
 import prefray
 from benchmarks.synthetic import save_llama, short_rows
 from prefray.cluster.actor import ALLOCATOR, gather
-from prefray.driver.job import prepare_job
-from prefray.driver.staff import Staff
-from prefray.driver.trainers import Trainers
-from prefray.roles.trainer import Trainer
+from prefray.cluster.placement import Placement
+from prefray.driver.trainer_group import TrainerGroup
+from prefray.spec.run import prepare_run
+from prefray.workers.trainer import TrainerWorker
 
 SHAPE = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 24}
 
@@ -61,19 +61,19 @@ def measure(model, folder, backend, ranks):
     settings = {"output": folder, "cache_dir": None, "model": {"name": model}}
     config = prefray.load_config(settings | {"trainer": {"backend": backend, "workers": ranks}})
 
-    job = prepare_job(config, short_rows(4))
+    spec = prepare_run(config, short_rows(4))
 
     def load():
-        trainers = Trainers(team, job.policy, "fp32", 64, config)
+        trainers = TrainerGroup(workers, spec.policy, "fp32", 64, config)
         trainers.prepare(64)
         return trainers
 
-    with Staff(config).hire("trainer") as team:
-        pids = gather([actor.run(warm_up) for actor in team.actors])
+    with Placement(config).start("trainer") as workers:
+        pids = gather([actor.run(warm_up) for actor in workers.actors])
         trainers, loading = growth(pids, load)
-        _, exporting = growth(pids, trainers.call, Trainer.export, folder / "model")
-        trainers.step(job.train.take(np.arange(4)), np.zeros((4, 2), np.float32), 1e-4)
-        _, saving = growth(pids, trainers.call, Trainer.save, folder / "checkpoint")
+        _, exporting = growth(pids, trainers.call, TrainerWorker.export, folder / "model")
+        trainers.step(spec.train.take(np.arange(4)), np.zeros((4, 2), np.float32), 1e-4)
+        _, saving = growth(pids, trainers.call, TrainerWorker.save, folder / "checkpoint")
     print(f"{backend:10} {ranks:5} {loading:6.0f} {saving:6.0f} {exporting:6.0f}", flush=True)
 
 

@@ -22,8 +22,8 @@ from noise_tasks import TASKS, Rows, save_tiny_model
 
 import prefray
 from prefray.cluster.connect import connected
-from prefray.cluster.team import Team
-from prefray.driver.staff import Staff
+from prefray.cluster.placement import Placement
+from prefray.cluster.worker_group import WorkerGroup
 
 EPOCHS, SEEDS, LENGTH_FLIPS = 3, (10, 11, 12), 0.4
 """The recipe was developed on other seeds."""
@@ -32,16 +32,20 @@ EPOCHS, SEEDS, LENGTH_FLIPS = 3, (10, 11, 12), 0.4
 @contextmanager
 def warm_actors() -> Iterator[None]:
     """Let all runs share their processes, whose imports take longer than a tiny run does."""
-    teams: dict[str, Team[Any]] = {}
-    hire, release = Staff.hire, Team.release
+    roles: dict[str, WorkerGroup[Any]] = {}
+    start, release = Placement.start, WorkerGroup.release
 
-    def rehire(staff: Staff, role: str) -> Team[Any]:
-        if role not in teams:
-            teams[role] = hire(staff, role)
-            stack.callback(release, teams[role])
-        return teams[role]
+    def rehire(placement: Placement, role: str) -> WorkerGroup[Any]:
+        if role not in roles:
+            roles[role] = start(placement, role)
+            stack.callback(release, roles[role])
+        return roles[role]
 
-    with ExitStack() as stack, patch.object(Staff, "hire", rehire), patch.object(Team, "release"):
+    with (
+        ExitStack() as stack,
+        patch.object(Placement, "hire", rehire),
+        patch.object(WorkerGroup, "release"),
+    ):
         yield
 
 

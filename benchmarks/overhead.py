@@ -17,15 +17,15 @@ import prefray
 from benchmarks.speed import apart
 from benchmarks.synthetic import save_llama, save_rows, short_rows
 from prefray.cluster.actor import ALLOCATOR, gather
-from prefray.driver.job import prepare_job
-from prefray.driver.trainers import Trainers
+from prefray.driver.trainer_group import TrainerGroup
 from prefray.model.load import fastest_precision
-from prefray.roles.trainer import Trainer
+from prefray.spec.run import prepare_run
+from prefray.workers.trainer import TrainerWorker
 
 
 def timed_step(trainer, *arguments):
     started = time.monotonic()  # One clock for all the processes of a machine.
-    return started, Trainer.step(trainer, *arguments), time.monotonic()
+    return started, TrainerWorker.step(trainer, *arguments), time.monotonic()
 
 
 def config(options, folder, ranks=1):
@@ -52,16 +52,16 @@ def between_updates(settings):
         trainers.updates += 1
         return updates[0]
 
-    with patch.object(Trainers, "step", step):
+    with patch.object(TrainerGroup, "step", step):
         prefray.train(settings)
     return np.median(np.subtract(starts[1:], ends[:-1]))
 
 
 def against_direct(settings):
     """Each update's seconds in a run, and in a trainer that is called directly. They alternate."""
-    job = prepare_job(settings)
-    trainer = Trainer(job.policy, fastest_precision(), job.longest_row, settings)
-    batches, times = iter([job.train.take(batch) for batch in job.order]), []
+    spec = prepare_run(settings)
+    trainer = TrainerWorker(spec.policy, fastest_precision(), spec.longest_row, settings)
+    batches, times = iter([spec.train.take(batch) for batch in spec.order]), []
 
     def step_directly(metrics):
         times.append(time.perf_counter())

@@ -58,7 +58,7 @@ def measure(folder, seconds, staleness):
 
     def stretched(source):
         for name, time_ in zip(INNER, seconds, strict=True):
-            gather(source.teams[name].call(stretch, name, time_))
+            gather(source.roles[name].call(stretch, name, time_))
         return batches(source)
 
     config = {

@@ -9,7 +9,7 @@ import tempfile
 
 import prefray
 from benchmarks.peer import train_with_trl
-from prefray.driver.job import prepare_job
+from prefray.spec.run import prepare_run
 
 RATE = 5e-6
 
@@ -39,8 +39,8 @@ def main():
             }
         )
         prefray.train(config, callbacks=[ours.append])
-    job = prepare_job(config)
-    batches = [job.train.take(batch) for batch in job.order]
+    spec = prepare_run(config)
+    batches = [spec.train.take(batch) for batch in spec.order]
     theirs = train_with_trl(
         options.model,
         batches,

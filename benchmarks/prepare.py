@@ -23,7 +23,7 @@ from benchmarks.speed import apart
 def with_prefray(model, data, folder):
     """Seconds with a cold cache and a warm one, and the most memory that no file backs."""
     from prefray import load_config
-    from prefray.driver.job import prepare_job
+    from prefray.spec.run import prepare_run
 
     peak = 0
 
@@ -40,7 +40,7 @@ def with_prefray(model, data, folder):
     seconds = []
     for _ in range(2):
         started = time.perf_counter()
-        prepare_job(config)
+        prepare_run(config)
         seconds.append(time.perf_counter() - started)
     return *seconds, peak
 

@@ -23,9 +23,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import prefray
 from prefray.cluster.actor import ALLOCATOR
-from prefray.driver.job import prepare_job
-from prefray.driver.references import BATCHES_AHEAD
+from prefray.driver.reference_group import BATCHES_AHEAD
 from prefray.model.load import fastest_precision
+from prefray.spec.run import prepare_run
 
 ON_GPU = torch.cuda.is_available()
 
@@ -120,8 +120,8 @@ def compare(options, data):
     """Print and return each side's speed on one data set."""
     updates = options.warmup + options.updates
     with tempfile.TemporaryDirectory() as folder:
-        job = prepare_job(prefray.load_config(config(options, data, folder)))
-        batches = [job.train.take(batch) for batch in itertools.islice(job.order, updates)]
+        spec = prepare_run(prefray.load_config(config(options, data, folder)))
+        batches = [spec.train.take(batch) for batch in itertools.islice(spec.order, updates)]
     # The costliest batch decides what fits.
     longest = max(batches, key=lambda b: sum(len(p.prompt) + max(p.lengths) for p in b))
     tuned = apart(tune_trl, options, [longest] * 2)

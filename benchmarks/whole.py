@@ -18,8 +18,8 @@ from pathlib import Path
 
 import prefray
 from prefray.cluster.actor import ALLOCATOR
-from prefray.driver.job import prepare_job
 from prefray.model.load import fastest_precision
+from prefray.spec.run import prepare_run
 
 TRL = """
 import pickle, sys
@@ -66,8 +66,8 @@ def main():
             "train": {"batch_size": options.batch},
         }
         (folder / "run.yaml").write_text(json.dumps(settings))
-        job = prepare_job(prefray.load_config(settings, ["cache_dir=null"]))
-        batches = [job.train.take(batch) for batch in job.order]
+        spec = prepare_run(prefray.load_config(settings, ["cache_dir=null"]))
+        batches = [spec.train.take(batch) for batch in spec.order]
         peer = options.peer | {"gradient_checkpointing": False, "export": folder / "trl"}
         peer["bf16"] = fastest_precision() == "bf16"
         (folder / "job").write_bytes(pickle.dumps((options.model, batches, peer)))
@@ -76,7 +76,7 @@ def main():
         theirs = timed(["-u", "-c", TRL, folder / "job"], "TRL has made update 1")
         cold = timed(train, "Update 1/")
         warm = timed([*train, f"output={folder / 'warm'}"], "Update 1/", first_only=True)
-    print(f"{len(job.train)} pairs. Seconds to the first update, and for the whole command:")
+    print(f"{len(spec.train)} pairs. Seconds to the first update, and for the whole command:")
     print(f"  TRL, tuned            {theirs[0]:5.1f} {theirs[1]:6.1f}")
     print(f"  prefray, cold caches  {cold[0]:5.1f} {cold[1]:6.1f}  {theirs[1] / cold[1]:.2f}x")
     print(f"  prefray, warm caches  {warm[0]:5.1f}")

@@ -10,14 +10,14 @@ from prefray.errors import PrefrayError
 from prefray.losses import Comparison
 
 if TYPE_CHECKING:
+    from prefray.api.audit import audit
+    from prefray.api.check import check
+    from prefray.api.evaluate import evaluate
+    from prefray.api.generating import Generator, Judge, Replies
+    from prefray.api.scoring import Reference, Trainer
+    from prefray.api.train import Result, train
     from prefray.cluster.connect import connected
     from prefray.data.pairs import Pair
-    from prefray.driver.assess import evaluate
-    from prefray.driver.audit import audit
-    from prefray.driver.check import check
-    from prefray.driver.run import Result, train
-    from prefray.pipeline.generating import Generator, Judge, Replies
-    from prefray.pipeline.scoring import Reference, Trainer
 
 __all__ = [
     "Comparison",
@@ -40,14 +40,14 @@ __all__ = [
 
 # These bring in torch and Ray, which `--help` and a config error should not wait for.
 _LAZY = {
-    "audit": "driver.audit",
-    "check": "driver.check",
+    "audit": "api.audit",
+    "check": "api.check",
     "connected": "cluster.connect",
-    "evaluate": "driver.assess",
+    "evaluate": "api.evaluate",
     "Pair": "data.pairs",
-    **dict.fromkeys(["Result", "train"], "driver.run"),
-    **dict.fromkeys(["Generator", "Judge", "Replies"], "pipeline.generating"),
-    **dict.fromkeys(["Reference", "Trainer"], "pipeline.scoring"),
+    **dict.fromkeys(["Result", "train"], "api.train"),
+    **dict.fromkeys(["Generator", "Judge", "Replies"], "api.generating"),
+    **dict.fromkeys(["Reference", "Trainer"], "api.scoring"),
 }
 
 

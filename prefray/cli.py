@@ -9,9 +9,9 @@ import typer
 
 import prefray
 from prefray.config import load_config
+from prefray.console import say
 from prefray.errors import PrefrayError
 from prefray.errors.redact import redact_tree
-from prefray.report.console import say
 
 app = typer.Typer(
     help="Train language models on preferences.",
@@ -70,8 +70,8 @@ def evaluate(
     """Measure a saved model on held-out pairs, and its win rate over the starting model."""
     settings = load_config(config, overrides or ())
     result = prefray.evaluate(settings, model=model)
-    from prefray.driver.output import finite
     from prefray.report.describe import eval_line
+    from prefray.rundir.output import finite
 
     print(json.dumps(finite(result)) if as_json else eval_line(result).capitalize())
 

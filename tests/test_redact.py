@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prefray import PrefrayError
 from prefray.errors import explained
 from prefray.errors.redact import redact, redact_tree
-from prefray.model.memory import OutOfMemory, Plan
+from prefray.model.memory import MemoryPlan, OutOfMemory
 
 SECRETS = st.text(string.ascii_letters + string.digits + "/@:#&=+%-_.é", max_size=12).map(
     lambda text: f"Zq{text}7x"
@@ -62,7 +62,7 @@ def test_options_lose_their_secrets_and_keep_the_rest():
 
 
 def test_an_error_that_holds_data_keeps_it_between_processes():
-    assert pickle.loads(pickle.dumps(OutOfMemory(Plan(8, True)))).plan == Plan(8, True)
+    assert pickle.loads(pickle.dumps(OutOfMemory(MemoryPlan(8, True)))).plan == MemoryPlan(8, True)
 
 
 def test_an_error_and_its_traceback_have_no_secret():

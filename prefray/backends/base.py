@@ -13,19 +13,19 @@ from prefray.config import Config
 from prefray.data.pairs import Pair
 from prefray.model import attention, lora
 from prefray.model.load import DTYPES, Precision, mapped
-from prefray.model.locate import Located
 from prefray.model.memory import TokenBytes, estimate_token_bytes, state_bytes
-from prefray.model.probe import choose_scorer, specimen
+from prefray.model.probe import choose_scorer, first_layers
 from prefray.model.score import LockstepScorer, PackedScorer, Scorer, decoder_layers
+from prefray.model.source import ModelSource
 from prefray.model.weights import refuse_unmergeable
 from prefray.storage import Folder
 
 
 @dataclass(frozen=True)
-class Policy:
+class PolicySpec:
     """What a back end is built from."""
 
-    source: Located
+    source: ModelSource
     precision: Precision
     max_length: int
     config: Config
@@ -45,7 +45,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Step:
+class OptimizerStep:
     learning_rate: float
     divisor: float
     """The update's gradient is the sum over all packs of all ranks, divided by this."""
@@ -78,7 +78,7 @@ class Backend(ABC):
         loss.backward()
 
     @abstractmethod
-    def step(self, step: Step) -> float:
+    def step(self, step: OptimizerStep) -> float:
         """Use up the gradient and return its norm. If that is not finite, the weights stay."""
 
     @abstractmethod
@@ -93,16 +93,16 @@ class Backend(ABC):
         """`ranks` is how many saved it."""
 
 
-class Root(nn.Module):
+class ShardedRoot(nn.Module):
     """The outermost sharded module. One call covers a pack's decoder and all its head's chunks."""
 
     scorer: Scorer
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PolicySpec) -> None:
         super().__init__()
         model = mapped(policy.source, policy.precision)
         dtype = DTYPES[policy.precision]
-        self.why_plain = choose_scorer(specimen(model, dtype), policy.max_length)[1]
+        self.why_plain = choose_scorer(first_layers(model, dtype), policy.max_length)[1]
         self.token_bytes = estimate_token_bytes(model, dtype.itemsize)
         layers = [sum(w.numel() for w in layer.parameters()) for layer in decoder_layers(model)]
         outer, width = model.num_parameters() - sum(layers), dtype.itemsize
@@ -135,7 +135,7 @@ def make_adamw(weights: Iterable[tuple[Tensor, int]], weight_decay: float) -> to
     )
 
 
-def aim(adamw: torch.optim.AdamW, learning_rate: float, divisor: float) -> None:
+def set_step(adamw: torch.optim.AdamW, learning_rate: float, divisor: float) -> None:
     """Set the next step. The fused kernel divides as it reads, which saves a pass."""
     for group in adamw.param_groups:
         group["lr"] = learning_rate

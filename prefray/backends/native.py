@@ -13,10 +13,17 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from prefray.backends.base import Backend, Policy, Root, Step, aim, make_adamw
+from prefray.backends.base import (
+    Backend,
+    OptimizerStep,
+    PolicySpec,
+    ShardedRoot,
+    make_adamw,
+    set_step,
+)
 from prefray.data.pairs import Pair
 from prefray.model import lora
-from prefray.model.load import DTYPES, load, local_device, settle
+from prefray.model.load import DTYPES, load, local_device, move_to_device
 from prefray.model.memory import TokenBytes, measure
 from prefray.model.probe import choose_scorer
 from prefray.model.score import decoder_layers
@@ -25,7 +32,7 @@ from prefray.storage import Folder
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Native(Backend):
+class TorchBackend(Backend):
     def __init__(self, masters: dict[str, Tensor], weight_decay: float, ranks: int) -> None:
         self.masters, self.ranks = masters, ranks
         # Adam steps on this rank's shards, which spares it DTensor's dispatch.
@@ -33,7 +40,7 @@ class Native(Backend):
         self.adamw = make_adamw(((w, w.ndim) for w in self.shards.values()), weight_decay)
 
     @torch.no_grad()
-    def step(self, step: Step) -> float:
+    def step(self, step: OptimizerStep) -> float:
         for name, master in self.masters.items():
             self.shards[name].grad = None if master.grad is None else local(master.grad)
             master.grad = None
@@ -44,7 +51,7 @@ class Native(Backend):
         divisor = step.divisor / self.ranks  # FSDP2 takes the mean over ranks.
         norm = (squares.sqrt() / divisor).item()
         if step.applies and math.isfinite(norm):
-            aim(self.adamw, step.learning_rate, divisor * step.clipping(norm))
+            set_step(self.adamw, step.learning_rate, divisor * step.clipping(norm))
             self.adamw.step()
             self.refresh()
         self.adamw.zero_grad()
@@ -97,10 +104,10 @@ class Native(Backend):
             raise next(iter(error.failures.values()))[0] from error
 
 
-class Single(Native):
+class SingleProcess(TorchBackend):
     """In bf16 a working copy computes, and its gradients add up on fp32 master weights."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PolicySpec) -> None:
         self.model = policy.adapted(load(policy.source, policy.precision)).to(local_device())
         trained = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
         masters: dict[str, Tensor] = dict(trained)
@@ -137,17 +144,17 @@ class Single(Native):
         return self.masters.get(name, self.model.get_parameter(name)).detach()
 
 
-class Fsdp(Native):
-    def __init__(self, policy: Policy) -> None:
+class Fsdp(TorchBackend):
+    def __init__(self, policy: PolicySpec) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
 
-        self.root = Root(policy)
+        self.root = ShardedRoot(policy)
         self.model, self.why_plain = self.root.model, self.root.why_plain
         dtype, ranks = DTYPES[policy.precision], dist.get_world_size()
         mesh = init_device_mesh(local_device().type, (ranks,))
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for module in (*decoder_layers(self.model), self.root):
-            settle(module, trained=torch.float32, frozen=dtype)
+            move_to_device(module, trained=torch.float32, frozen=dtype)
             fully_shard(module, mesh=mesh, mp_policy=precision)
         self.scorer = self.root.make_scorer(chunks_head=True)
         self.weights = dict(self.model.named_parameters())

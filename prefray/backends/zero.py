@@ -13,10 +13,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prefray.backends.base import Backend, Policy, Root, Step, aim, make_adamw
+from prefray.backends.base import (
+    Backend,
+    OptimizerStep,
+    PolicySpec,
+    ShardedRoot,
+    make_adamw,
+    set_step,
+)
 from prefray.data.pairs import Pair
 from prefray.errors import PrefrayError, needs_extra
-from prefray.model.load import DTYPES, local_device, settle
+from prefray.model.load import DTYPES, local_device, move_to_device
 from prefray.model.memory import TokenBytes
 from prefray.model.score import decoder_layers
 from prefray.model.towers import is_multimodal
@@ -40,7 +47,7 @@ def import_deepspeed() -> Any:
     return deepspeed
 
 
-def settings(policy: Policy) -> dict[str, Any]:
+def settings(policy: PolicySpec) -> dict[str, Any]:
     trainer = policy.config.trainer
     on_gpu = local_device().type == "cuda"
     # As DeepSpeed would by default. A CPU has no second stream to communicate on.
@@ -64,16 +71,16 @@ def settings(policy: Policy) -> dict[str, Any]:
 
 
 class Zero(Backend):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PolicySpec) -> None:
         self.deepspeed = deepspeed = import_deepspeed()
         deepspeed.init_distributed(dist_init_required=False)
-        self.root, dtype, config = Root(policy), DTYPES[policy.precision], settings(policy)
+        self.root, dtype, config = ShardedRoot(policy), DTYPES[policy.precision], settings(policy)
         self.model, self.why_plain = self.root.model, self.root.why_plain
         self.stage, self.ranks = config["zero_optimization"]["stage"], dist.get_world_size()
         exact = {weight: weight.data for weight in self.model.parameters() if weight.requires_grad}
         layers = decoder_layers(self.model)
         for module in (*layers, self.root):
-            settle(module, trained=dtype, frozen=dtype)
+            move_to_device(module, trained=dtype, frozen=dtype)
             if self.stage == 3:
                 deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
         # Gather a layer at once. ZeRO allows that only with one call a pack, as on the fast path.
@@ -104,7 +111,7 @@ class Zero(Backend):
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss)
 
-    def step(self, step: Step) -> float:
+    def step(self, step: OptimizerStep) -> float:
         self.current = step
         self.engine.step()
         return self.norm() if self.engine.was_step_applied() else math.nan
@@ -116,7 +123,7 @@ class Zero(Backend):
     def before_adam(self, *_: Any) -> None:
         """Divide and clip here, since the divisor is known only after the last pack."""
         step, norm = self.current, self.norm()
-        aim(self.adamw, step.learning_rate, step.divisor / self.ranks * step.clipping(norm))
+        set_step(self.adamw, step.learning_rate, step.divisor / self.ranks * step.clipping(norm))
         applies = step.applies and math.isfinite(norm)
         # With this set, the fused kernel changes nothing.
         refused = self.adamw.grad_scale.new_tensor(not applies)  # type: ignore[attr-defined]

@@ -9,8 +9,8 @@ from typing import Any, Concatenate
 import ray
 from huggingface_hub import constants, get_token
 
-from prefray.cluster.host import BrokenLink, Host, Raised, call, create, encode, log_in, run
-from prefray.errors import Lost, MemoryKill
+from prefray.cluster.host import ActorHost, BrokenLink, Raised, call, create, encode, log_in, run
+from prefray.errors import ActorLost, MemoryKill
 
 # By default glibc returns each large tensor to the kernel, and then faults it in page by page.
 MALLOC = {"mmap_threshold": 1 << 32, "trim_threshold": 1 << 40, "hugetlb": 1}
@@ -41,9 +41,9 @@ class Pending[T]:
             raise MemoryKill(f"the {self.owner}'s machine ran out of memory") from None
         except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError) as error:
             cause = str(error).strip().splitlines()[-1].strip()
-            raise Lost(f"the {self.owner}'s process died: {cause:.300}") from None
+            raise ActorLost(f"the {self.owner}'s process died: {cause:.300}") from None
         except ray.exceptions.ObjectLostError:
-            raise Lost(f"the {self.owner}'s node died") from None
+            raise ActorLost(f"the {self.owner}'s node died") from None
         if isinstance(value, Raised):
             raise value.error
         return value
@@ -64,7 +64,7 @@ def gather[T](calls: Sequence[Pending[T]]) -> list[T]:
         raise failure
     if waiting:
         owner = next(iter(waiting.values())).owner
-        raise Lost(f"the {owner} gave no answer in {limit:g} s (cluster.timeout)")
+        raise ActorLost(f"the {owner} gave no answer in {limit:g} s (cluster.timeout)")
     return [values[call.reference] for call in calls]
 
 
@@ -73,7 +73,7 @@ class Actor[R]:
 
     def __init__(self, name: str, timeout: float, env: dict[str, str], /, **options: Any) -> None:
         self.name, self.timeout = name, timeout
-        host: Any = ray.remote(Host)
+        host: Any = ray.remote(ActorHost)
         self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote()
         # As a call, since Ray logs and shows an actor's `runtime_env`.
         if not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and (token := get_token()):

@@ -4,17 +4,17 @@ import logging
 import os
 import secrets
 import signal
-import site
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import location
 import ray
 
 from prefray.cluster import sigterm
-from prefray.cluster.janitor import swept_folder
+from prefray.cluster.cleanup import cleaned_up_folder
 from prefray.cluster.ray_internals import SET_BY_INIT, loopback_only, shut_down_by_killing
 from prefray.errors import explained
 
@@ -70,11 +70,11 @@ def embedded() -> Iterator[None]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",  # At Ray's 15, actors starve beside any busy process.
     }
-    with swept_folder() as folder, environment(settings | SET_BY_INIT), loopback_only():
+    with cleaned_up_folder() as folder, environment(settings | SET_BY_INIT), loopback_only():
         # Ray's head asks cloud metadata addresses where it runs, unless its home has this file.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = {"env_vars": {"HOME": str(Path.home())}}
-        private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+        private_home = {"HOME": str(folder), "PYTHONUSERBASE": location.getuserbase()}
         threads = os.environ.get("OMP_NUM_THREADS", "")
         try:
             with (

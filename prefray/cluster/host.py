@@ -13,13 +13,13 @@ from typing import Any
 from ray import cloudpickle
 
 from prefray.cluster import sigterm
-from prefray.errors import Lost, PrefrayError
+from prefray.errors import ActorLost, PrefrayError
 
 BROKEN_LINK = re.compile(r"gloo|NCCL|c10d|Connection (closed|reset) by peer|Application timeout")
 BROKEN_GPU = re.compile(r"CUDA error: (uncorrectable|unspecified launch|unknown|.*unavailable)")
 
 
-class BrokenLink(Lost):
+class BrokenLink(ActorLost):
     """A collective failed, which usually means that another of its members did."""
 
 
@@ -30,7 +30,7 @@ class Raised:
     error: Exception
 
 
-class Host:
+class ActorHost:
     """It knows nothing of the role that it holds."""
 
     role: Any = None
@@ -49,11 +49,11 @@ class Host:
             return Raised(portable(error))  # Raised here, Ray would print it for each actor.
 
 
-def run(_: Host, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def run(_: ActorHost, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-def create(host: Host, role: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def create(host: ActorHost, role: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     if host.role is not None:
         host.role = None
         gc.collect()  # A compiled layer refers to itself.
@@ -63,7 +63,7 @@ def create(host: Host, role: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         gc.enable()
 
 
-def call(host: Host, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call(host: ActorHost, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if host.role is None:
         raise PrefrayError("the role could not be created")
     return method(host.role, *args, **kwargs)
@@ -84,7 +84,7 @@ def portable(error: Exception) -> Exception:
     if isinstance(cause, RuntimeError) and BROKEN_LINK.search(str(cause)):
         return BrokenLink(f"a link between actors broke: {' '.join(str(cause).split()):.600}")
     if isinstance(cause, RuntimeError) and BROKEN_GPU.search(str(cause)):
-        return Lost(f"a GPU failed: {str(cause).splitlines()[0]}")
+        return ActorLost(f"a GPU failed: {str(cause).splitlines()[0]}")
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(cloudpickle.dumps(error))

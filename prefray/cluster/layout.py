@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from prefray.cluster.nodes import Node
-from prefray.cluster.request import Request
+from prefray.cluster.request import ResourceRequest
 
 ROUNDING = 1e-6
 REPORTING_ERROR = 1e-3
@@ -42,7 +42,7 @@ class Room:
             if excess > 0:
                 excess, self.gpus[gpu] = excess - self.gpus[gpu], 0
 
-    def slot_for(self, request: Request) -> Slot | None:
+    def slot_for(self, request: ResourceRequest) -> Slot | None:
         share, count = min(request.gpus, 1), math.ceil(request.gpus)
         fitting = [gpu for gpu, free in enumerate(self.gpus) if free >= share - ROUNDING]
         if len(fitting) < count or self.cpus < request.cpus - ROUNDING:
@@ -57,7 +57,7 @@ class Room:
             self.gpus[gpu] -= slot.share
 
 
-def lay_out(requests: Sequence[Request], rooms: Sequence[Room]) -> list[list[Slot]]:
+def lay_out(requests: Sequence[ResourceRequest], rooms: Sequence[Room]) -> list[list[Slot]]:
     """Take a slot for each worker of each request in turn, up to the first that does not fit."""
     layout = []
     for request in requests:
@@ -67,18 +67,18 @@ def lay_out(requests: Sequence[Request], rooms: Sequence[Room]) -> list[list[Slo
     return layout
 
 
-def take_slots(request: Request, rooms: Sequence[Room]) -> list[Slot] | None:
+def take_slots(request: ResourceRequest, rooms: Sequence[Room]) -> list[Slot] | None:
     """Workers are packed for NCCL's sake, unless they gain cores by being apart."""
-    rooms = [room for room in rooms if room.node.cpus and request.want.suits(room.node)]
-    apart = not (request.gpus or request.want.settings.cpus)
+    rooms = [room for room in rooms if room.node.cpus and request.needs.suits(room.node)]
+    apart = not (request.gpus or request.needs.settings.cpus)
     slots: list[Slot] = []
-    workers = Counter[Room]()
-    while rooms and len(slots) < request.want.settings.workers:
-        room = min(rooms, key=lambda room: (workers[room], -room.cpus)) if apart else rooms[0]
+    counts = Counter[Room]()
+    while rooms and len(slots) < request.needs.settings.workers:
+        room = min(rooms, key=lambda room: (counts[room], -room.cpus)) if apart else rooms[0]
         if slot := room.slot_for(request):
             room.take(slot)
             slots.append(slot)
-            workers[room] += 1
+            counts[room] += 1
         else:
             rooms.remove(room)
     return slots if rooms else None

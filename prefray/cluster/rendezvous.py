@@ -16,7 +16,7 @@ hosted: list[TCPStore] = []
 """A store serves only while something refers to it."""
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     """The address of the store through which a group's members find each other."""
 
     address: str
@@ -27,7 +27,7 @@ class Meeting(NamedTuple):
         return TCPStore(self.address, self.port, is_master=False, timeout=timeout)
 
 
-def host_meeting() -> Meeting:
+def host_rendezvous() -> Rendezvous:
     """Call in the actor that is to host it. torch's own listener would take every interface."""
     address = ray.util.get_node_ip_address()
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -35,16 +35,16 @@ def host_meeting() -> Meeting:
     port = listener.getsockname()[1]
     options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener.detach()}
     hosted.append(TCPStore(address, port, **options))  # type: ignore[arg-type]
-    return Meeting(address, port)
+    return Rendezvous(address, port)
 
 
-def join_ranks(meeting: Meeting, rank: int, ranks: int, timeout: float) -> None:
+def join_ranks(rendezvous: Rendezvous, rank: int, ranks: int, timeout: float) -> None:
     """Form torch's default process group."""
     # The driver notices a hung rank; this only has to outlast it, and the slowest rank's loading.
     patience = timedelta(hours=2, seconds=10 * timeout)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo",
-        store=meeting.store(patience),
+        store=rendezvous.store(patience),
         rank=rank,
         world_size=ranks,
         timeout=patience,

@@ -10,14 +10,14 @@ ACCELERATOR = "ray.io/accelerator-type"
 
 
 @dataclass(frozen=True)
-class Want:
+class RoleNeeds:
     """What a role's settings ask for, whatever the cluster has."""
 
     role: str
     settings: RoleConfig
     gpus: int | None
     """For each worker. None takes one, or a share of one, if the role's nodes have any."""
-    insists: bool = False
+    requires_gpu: bool = False
     """Makes None ask for a GPU even if they have none."""
 
     @property
@@ -26,7 +26,7 @@ class Want:
         return self.settings.labels | ({ACCELERATOR: accelerator} if accelerator else {})
 
     def whole_gpus(self, nodes: Sequence[Node]) -> int:
-        has_any = self.insists or any(node.gpus and self.suits(node) for node in nodes)
+        has_any = self.requires_gpu or any(node.gpus and self.suits(node) for node in nodes)
         return int(has_any) if self.gpus is None else self.gpus
 
     def suits(self, node: Node) -> bool:
@@ -34,10 +34,10 @@ class Want:
 
 
 @dataclass(frozen=True)
-class Request:
+class ResourceRequest:
     """The CPUs and GPUs that each worker of a role asks Ray for."""
 
-    want: Want
+    needs: RoleNeeds
     cpus: float
     gpus: float
 
@@ -47,8 +47,8 @@ class Request:
         return round(self.gpus - 0.0002, 4) if self.gpus % 1 else self.gpus
 
     def __str__(self) -> str:
-        workers, labels = self.want.settings.workers, self.want.labels
-        parts = [f"{self.cpus:g} CPU"] * bool(self.want.settings.cpus or not self.gpus)
+        workers, labels = self.needs.settings.workers, self.needs.labels
+        parts = [f"{self.cpus:g} CPU"] * bool(self.needs.settings.cpus or not self.gpus)
         parts += [f"{self.gpus:g} GPU"] * bool(self.gpus)
         where = f" on nodes with {', '.join(map('='.join, labels.items()))}" if labels else ""
-        return f"{workers} {self.want.role}{'s' * (workers > 1)} of {' and '.join(parts)}{where}"
+        return f"{workers} {self.needs.role}{'s' * (workers > 1)} of {' and '.join(parts)}{where}"

@@ -16,9 +16,9 @@ from prefray.cluster.layout import Room, Slot, lay_out
 from prefray.cluster.nodes import NODE_ID, live_nodes
 from prefray.cluster.place import in_order
 from prefray.cluster.ray_internals import free_resources
-from prefray.cluster.request import Request
+from prefray.cluster.request import ResourceRequest
+from prefray.console import say
 from prefray.errors import PrefrayError
-from prefray.report.console import say
 
 TOKEN_MEMORY = 1 << 20
 """Keeps a bundle from being empty."""
@@ -36,12 +36,14 @@ class Reservation:
     group: PlacementGroup
     slots: list[Slot]
 
-    def __init__(self, request: Request, plan: Sequence[Request], wait: float) -> None:
+    def __init__(
+        self, request: ResourceRequest, plan: Sequence[ResourceRequest], wait: float
+    ) -> None:
         """Leaves room for the other roles of `plan`, which may be reserved in any order."""
         self.request = request
-        roles = {other.request.want.role for other in held}
+        roles = {other.request.needs.role for other in held}
         self.coming = in_order(
-            [r for r in plan or [request] if r == request or r.want.role not in roles]
+            [r for r in plan or [request] if r == request or r.needs.role not in roles]
         )
         settled = time.monotonic() + SETTLING_SECONDS
         while not self.pin(self.coming):
@@ -51,7 +53,7 @@ class Reservation:
             time.sleep(0.1)
         held.append(self)
 
-    def pin(self, requests: Sequence[Request]) -> bool:
+    def pin(self, requests: Sequence[ResourceRequest]) -> bool:
         """Reserve this role's part of a layout of all `requests`, if one fits now."""
         rooms, free = rooms_left(), free_resources()
         for room in rooms:
@@ -109,7 +111,7 @@ def rooms_left() -> list[Room]:
     return [Room(node, taken) for node in live_nodes()]
 
 
-def granted(request: Request, slots: Sequence[Slot]) -> PlacementGroup | None:
+def granted(request: ResourceRequest, slots: Sequence[Slot]) -> PlacementGroup | None:
     group = new_group(request.cpus, request.ray_gpus, [{NODE_ID: slot.node} for slot in slots])
     ready = False
     try:
@@ -121,10 +123,10 @@ def granted(request: Request, slots: Sequence[Slot]) -> PlacementGroup | None:
 
 
 @contextmanager
-def demand(request: Request) -> Iterator[PlacementGroup]:
+def demand(request: ResourceRequest) -> Iterator[PlacementGroup]:
     """Shows the autoscaler what is missing. It too goes by sums, so a rank asks for a whole GPU."""
     gpus = math.ceil(request.gpus) if request.gpus > 0.5 else request.ray_gpus
-    group = new_group(request.cpus, gpus, [request.want.labels] * request.want.settings.workers)
+    group = new_group(request.cpus, gpus, [request.needs.labels] * request.needs.settings.workers)
     try:
         yield group
     finally:

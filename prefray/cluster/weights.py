@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 
 from prefray.cluster.host import BROKEN_LINK
-from prefray.cluster.routes import Carrier
+from prefray.cluster.routes import Transport
 from prefray.model.export import Weights, bucketed
 from prefray.model.load import local_device
 
@@ -24,24 +24,24 @@ ALIGNMENT = 256
 TIMEOUT = timedelta(minutes=3)
 
 
-class Link:
+class WeightLink:
     """One process's end of a route. Member 0 sends.
 
     Whatever carries the buckets, gloo carries their descriptions, and so notices a dead peer.
     """
 
-    def __init__(self, store: Store, carrier: Carrier, member: int, members: int) -> None:
-        self.carrier = carrier
-        self.device = torch.device("cpu") if carrier == "gloo" else local_device()
+    def __init__(self, store: Store, transport: Transport, member: int, members: int) -> None:
+        self.transport = transport
+        self.device = torch.device("cpu") if transport == "gloo" else local_device()
         self.control: Any = dist.ProcessGroupGloo(store, member, members, TIMEOUT)
         self.bulk: Any = self.control
-        if carrier == "nccl":
+        if transport == "nccl":
             options = dist.ProcessGroupNCCL.Options()
             self.bulk = dist.ProcessGroupNCCL(PrefixStore("nccl", store), member, members, options)
 
     def send(self, layout: Layout, bucket: Tensor) -> None:
         bucket = bucket.to(self.device)
-        if self.carrier == "ipc":
+        if self.transport == "ipc":
             torch.cuda.synchronize()
             self.announce((layout, bucket.untyped_storage()._share_cuda_()))
             self.control.barrier().wait()  # The bucket must live until everyone has read it.
@@ -82,7 +82,7 @@ class Link:
 
 
 @torch.no_grad()
-def send(links: Sequence[Link], groups: Iterable[Weights], dtype: torch.dtype) -> None:
+def send(links: Sequence[WeightLink], groups: Iterable[Weights], dtype: torch.dtype) -> None:
     """Every rank calls this and goes on to the end, as the others need its shards.
 
     So a broken link is only dropped here. Its receivers fail, which is how the driver learns of it.
@@ -102,8 +102,8 @@ def send(links: Sequence[Link], groups: Iterable[Weights], dtype: torch.dtype) -
     # Groups stay whole, since an engine may have to join tensors of one layer.
     for weights, _ in bucketed(groups, BUCKET_BYTES[local_device().type]):
         if working:
-            on_each(Link.send, *packed(weights, dtype))
-    on_each(Link.announce)
+            on_each(WeightLink.send, *packed(weights, dtype))
+    on_each(WeightLink.announce)
 
 
 def packed(weights: Weights, dtype: torch.dtype) -> tuple[Layout, Tensor]:

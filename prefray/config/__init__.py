@@ -1,7 +1,7 @@
 """The settings of a run. Imports neither Ray nor torch, so a mistake is reported at once."""
 
 from prefray.config.base import RoleConfig
-from prefray.config.data import Columns, DataConfig, Source
+from prefray.config.data import Columns, DataConfig, DataSource
 from prefray.config.load import ConfigLike, load_config
 from prefray.config.loss import LossConfig
 from prefray.config.schema import Config, LoraConfig, TrainConfig, TrainerConfig

@@ -62,7 +62,7 @@ class Columns(Section):
         return self
 
 
-class Source(Section):
+class DataSource(Section):
     """Where some rows are."""
 
     path: Name
@@ -79,7 +79,7 @@ class Source(Section):
     """In place of `data.columns`, for this source."""
 
 
-Sources = Annotated[list[Source], BeforeValidator(as_sources)]
+Sources = Annotated[list[DataSource], BeforeValidator(as_sources)]
 
 
 class DataConfig(Section):

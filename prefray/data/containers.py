@@ -15,10 +15,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zstandard
 
-from prefray.data.fields import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, Written
+from prefray.data.fields import MAX_ROW_CHARS, TOO_DEEP, TOO_LARGE, BadRow, WrittenNumber
 from prefray.data.padding import Padded
 
-type Rows = Iterator[tuple[str, Any]]
+type PlacedRows = Iterator[tuple[str, Any]]
 """Each row with its place in the file, in words."""
 type IsHeader = Callable[[list[str]], bool]
 
@@ -46,7 +46,7 @@ class BadFile(Exception):
         self.place = place
 
 
-def read_rows(file: BinaryIO, suffix: str, is_header: IsHeader) -> Rows:
+def read_rows(file: BinaryIO, suffix: str, is_header: IsHeader) -> PlacedRows:
     try:
         if suffix in JSON:
             yield from json_rows(io.TextIOWrapper(file, "utf-8-sig"))
@@ -61,7 +61,7 @@ def read_rows(file: BinaryIO, suffix: str, is_header: IsHeader) -> Rows:
         raise BadFile(f"it cannot be read: {error}") from error
 
 
-def numbered(rows: Iterable[Any]) -> Rows:
+def numbered(rows: Iterable[Any]) -> PlacedRows:
     return ((f"row {number}", row) for number, row in enumerate(rows))
 
 
@@ -87,11 +87,11 @@ def without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_float=Written)
+DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, parse_float=WrittenNumber)
 BETWEEN_ROWS = re.compile(r"[\s\ufeff,]*")
 
 
-def json_rows(file: TextIO) -> Rows:
+def json_rows(file: TextIO) -> PlacedRows:
     """Values one after another, bare or in an array, so either suffix may hold either layout."""
     text, at, line, in_array, ended = "", 0, 1, False, False
     while True:
@@ -130,7 +130,7 @@ def json_rows(file: TextIO) -> Rows:
         at = end
 
 
-def table_rows(file: TextIO, is_header: IsHeader) -> Rows:
+def table_rows(file: TextIO, is_header: IsHeader) -> PlacedRows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     lines = iter(lambda: file.readline(MAX_WRITTEN_CHARS), "")
     header, delimiter, above = find_header(lines, is_header)

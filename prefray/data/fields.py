@@ -22,7 +22,7 @@ class BadRow(Exception):
     """A row that is broken or ambiguous. Whoever knows the file and the place adds them."""
 
 
-class Written(float):
+class WrittenNumber(float):
     """A number from JSON that remembers its digits: the reply 2.50 is not the reply 2.5."""
 
     def __init__(self, digits: str) -> None:
@@ -72,7 +72,7 @@ def text(value: Any, name: str) -> str:
         return value
     if is_missing(value):
         return ""
-    if isinstance(value, Written):
+    if isinstance(value, WrittenNumber):
         return value.digits
     if isinstance(value, int | float):
         return json.dumps(value)

@@ -14,7 +14,7 @@ import tokenizers
 import transformers
 from transformers import PreTrainedTokenizerBase
 
-from prefray.config import Columns, DataConfig, Source
+from prefray.config import Columns, DataConfig, DataSource
 from prefray.data.digest import text_digest
 from prefray.data.pairset import PairSet
 from prefray.data.recognise import Recogniser
@@ -46,7 +46,7 @@ class Preparer:
         self.config, self.cache = config, cache
         self.tokeniser = Tokeniser(tokenizer, max_length, config.date)
 
-    def read(self, sources: Sequence[Source], purpose: str, rows: Any = None) -> Input:
+    def read(self, sources: Sequence[DataSource], purpose: str, rows: Any = None) -> Input:
         """Read `rows`, which come from Python, or else the sources."""
         parts: list[tuple[int, Part, Columns]]
         if rows is not None:

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 from fsspec.implementations.local import LocalFileSystem
 
-from prefray.config import Source
-from prefray.data.containers import DAMAGE, SUFFIXES, IsHeader, Rows, numbered, read_rows
+from prefray.config import DataSource
+from prefray.data.containers import DAMAGE, SUFFIXES, IsHeader, PlacedRows, numbered, read_rows
 from prefray.data.digest import file_digest
 from prefray.data.padding import Padded
 from prefray.data.splits import SPLITS, is_held_out, of_split
@@ -34,7 +34,7 @@ class Part(Protocol):
     def place(self) -> str:
         """The same for one file, however it was named."""
 
-    def rows(self, is_header: IsHeader) -> Rows: ...
+    def rows(self, is_header: IsHeader) -> PlacedRows: ...
 
     def digest(self) -> str: ...
 
@@ -53,7 +53,7 @@ class File:
             return str(Path(self.filesystem._strip_protocol(self.path)).resolve())
         return self.filesystem.unstrip_protocol(self.path)
 
-    def rows(self, is_header: IsHeader) -> Rows:
+    def rows(self, is_header: IsHeader) -> PlacedRows:
         compression = COMPRESSIONS.get(PurePosixPath(self.path).suffix.lower())
         with explained(f"cannot read {self.name}", *DAMAGE):
             file = self.filesystem.open(self.path, compression=compression)
@@ -84,7 +84,7 @@ class InMemory:
         """A `Dataset` holds objects as Arrow does, unless it has the feature that keeps JSON."""
         return "Json(" not in str(getattr(self.data, "features", "Json("))
 
-    def rows(self, is_header: IsHeader) -> Rows:
+    def rows(self, is_header: IsHeader) -> PlacedRows:
         return numbered(map(Padded if self.is_padded else without_arrays, self.data))
 
     def digest(self) -> str:
@@ -123,7 +123,7 @@ def from_python(data: Any, name: str) -> InMemory:
     return InMemory(name, data if hasattr(data, "__len__") else list(data))
 
 
-def find(source: Source, purpose: str) -> list[Part]:
+def find(source: DataSource, purpose: str) -> list[Part]:
     """`purpose` is train or eval, and picks the split where the source names none."""
     if files := files_of(source, purpose):
         if source.subset or source.revision:
@@ -137,12 +137,12 @@ def find(source: Source, purpose: str) -> list[Part]:
     return [from_hub(source, purpose)]
 
 
-def files_of(source: Source, purpose: str) -> list[Part]:
+def files_of(source: DataSource, purpose: str) -> list[Part]:
     with explained(f"cannot read {source.path}", Exception):
         return list(find_files(source, purpose))
 
 
-def find_files(source: Source, purpose: str) -> list[File]:
+def find_files(source: DataSource, purpose: str) -> list[File]:
     is_url = "://" in source.path
     protocol = source.path.partition("://")[0] if is_url else "file"
     # A shared instance would remember listings and sizes from an earlier run in this process.
@@ -176,7 +176,7 @@ def find_files(source: Source, purpose: str) -> list[File]:
     return [File(matches[name], filesystem, matches[name]) for name in names]
 
 
-def from_hub(source: Source, purpose: str) -> Part:
+def from_hub(source: DataSource, purpose: str) -> Part:
     import datasets  # Slow to import, and files do not need it.
 
     with explained(

@@ -7,12 +7,12 @@ from fnmatch import fnmatch
 
 from transformers import PreTrainedTokenizerBase
 
-from prefray.driver.output import Output
-from prefray.driver.trainers import Trainers
+from prefray.driver.trainer_group import TrainerGroup
 from prefray.errors import explained
-from prefray.report.written import digest_files
-from prefray.roles.trainer import Trainer
+from prefray.rundir.output import Output
+from prefray.rundir.ownership import digest_files
 from prefray.storage import Folder, files_in, move, partial_of, remove, staged
+from prefray.workers.trainer import TrainerWorker
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = ("model.safetensors", "model-[0-9]*.safetensors", "adapter_model.safetensors", INDEX)
@@ -28,7 +28,7 @@ NEEDED = {
 
 @contextmanager
 def exported(
-    trainers: Trainers, tokenizer: PreTrainedTokenizerBase, folder: Folder
+    trainers: TrainerGroup, tokenizer: PreTrainedTokenizerBase, folder: Folder
 ) -> Iterator[Folder]:
     """The complete model, in a folder beside `folder` that lasts for the block."""
     partial = partial_of(folder)
@@ -38,13 +38,15 @@ def exported(
             with staged(partial) as local:
                 tokenizer.save_pretrained(local)
             trainers.refuse_unseen(partial)
-            trainers.store(Trainer.export, partial)
+            trainers.store(TrainerWorker.export, partial)
             yield partial
         finally:
             remove(partial)  # After a failure, a full disk needs the room for a checkpoint.
 
 
-def export_model(trainers: Trainers, tokenizer: PreTrainedTokenizerBase, folder: Folder) -> None:
+def export_model(
+    trainers: TrainerGroup, tokenizer: PreTrainedTokenizerBase, folder: Folder
+) -> None:
     """To a new or empty folder."""
     with exported(trainers, tokenizer, folder) as partial:
         for name in config_last(partial):

@@ -2,48 +2,48 @@
 
 from typing import Any
 
-from prefray.driver.checkpoints import on_ranks
+from prefray.driver.context import LoopContext
 from prefray.driver.exports import WEIGHTS, config_last, export_model, exported
-from prefray.driver.output import SUMMARY
-from prefray.driver.session import Session
-from prefray.driver.source import Source
+from prefray.driver.source import BatchSource
 from prefray.driver.suspects import write_suspects
 from prefray.errors import NeedsChange
 from prefray.errors.redact import redact_tree
-from prefray.online.rollout import COUNTS
 from prefray.report.card import model_card
+from prefray.rollout.batch import COUNTS
+from prefray.rundir.checkpoints import on_ranks
+from prefray.rundir.output import SUMMARY
 from prefray.storage import Folder, write_whole
 
 __all__ = ["export", "export_model", "finish", "refuse_untrained"]
 
 
-def finish(session: Session, source: Source) -> dict[str, Any]:
+def finish(context: LoopContext, source: BatchSource) -> dict[str, Any]:
     """summary.json comes last, and marks the run as finished."""
-    job, state = session.job, session.state
+    spec, state = context.spec, context.state
     if not state.pairs:
-        session.checkpoints.prune(keep=0)  # Resuming after the last batch could not help.
+        context.checkpoints.prune(keep=0)  # Resuming after the last batch could not help.
         refuse_untrained(source.summary())
     # One process can still be saved if the export fails, and only an open-ended run can go on.
-    config = job.config
+    config = spec.config
     if config.checkpoint.every and (config.trainer.is_distributed or config.train.is_open_ended):
-        session.checkpoints.save(state, session.crew.trainers)
+        context.checkpoints.save(state, context.actors.trainers)
     assert state.plan
     summary: dict[str, Any] = redact_tree(
         {
             "steps": state.step,
             "pairs": state.pairs,
-            "stopped_early": state.stopped and state.step < job.steps,
-            "data": job.report,
+            "stopped_early": state.stopped and state.step < spec.steps,
+            "data": spec.report,
             "eval": state.evaluation or None,
             "noise": state.noise.summary(),
             **source.summary(),
-            "setup": session.crew.setup | state.plan._asdict(),
+            "setup": context.actors.setup | state.plan._asdict(),
         }
     )
-    export(session, "model", model_card(job.config, job.policy, summary))
-    write_suspects(session)
-    session.output.sync()
-    session.output.write(SUMMARY, summary)
+    export(context, "model", model_card(spec.config, spec.policy, summary))
+    write_suspects(context)
+    context.output.sync()
+    context.output.write(SUMMARY, summary)
     return summary
 
 
@@ -55,11 +55,11 @@ def refuse_untrained(summary: dict[str, Any]) -> None:
     )
 
 
-def export(session: Session, name: str, card: str | None = None) -> Folder:
+def export(context: LoopContext, name: str, card: str | None = None) -> Folder:
     """Write the model to a folder of the output. What the user has added there stays."""
-    output, trainers = session.output, session.crew.trainers
+    output, trainers = context.output, context.actors.trainers
     folder = output.folder / name
-    with exported(trainers, session.job.tokenizer, folder) as partial, output.writing():
+    with exported(trainers, context.spec.tokenizer, folder) as partial, output.writing():
         if card:
             write_whole(partial / "README.md", card.encode())
         files = {f"{name}/{inner}": partial / inner for inner in config_last(partial)}

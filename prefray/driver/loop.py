@@ -4,64 +4,67 @@ from typing import Any
 
 import numpy as np
 
+from prefray.driver.context import LoopContext
 from prefray.driver.evaluate import evaluate_pairs
-from prefray.driver.references import Batch
+from prefray.driver.reference_group import Batch
 from prefray.driver.schedule import learning_rate
-from prefray.driver.session import Session
-from prefray.driver.source import Source
+from prefray.driver.source import BatchSource
 
 
-def run_loop(session: Session, source: Source) -> None:
-    state, batches = session.state, source.batches()
+def run_loop(context: LoopContext, source: BatchSource) -> None:
+    state, batches = context.state, source.batches()
     if state.line:  # An actor was lost between an update and its conclusion.
-        conclude(session, source, state.line)
-    while state.step < session.job.steps and not state.stopped:
-        session.signals.check()
-        line = update(session, source, next(batches))
-        conclude(session, source, line)
-    session.signals.check()
+        conclude(context, source, state.line)
+    while state.step < context.spec.steps and not state.stopped:
+        context.signals.check()
+        line = update(context, source, next(batches))
+        conclude(context, source, line)
+    context.signals.check()
     if state.evaluation is None:
-        state.evaluation = evaluate(session, source)
-    elif state.step < session.job.steps and state.eval and "below_rounding" in state.evaluation:
+        state.evaluation = evaluate(context, source)
+    elif state.step < context.spec.steps and state.eval and "below_rounding" in state.evaluation:
         # A callback ended the run, so its last evaluation was not known to be the final one.
         others = {k: v for k, v in state.evaluation.items() if k != "below_rounding"}
-        state.evaluation = others | evaluate_pairs(session, state.eval, final=True)
+        state.evaluation = others | evaluate_pairs(context, state.eval, final=True)
 
 
-def update(session: Session, source: Source, batch: Batch) -> dict[str, Any]:
+def update(context: LoopContext, source: BatchSource, batch: Batch) -> dict[str, Any]:
     """The state changes only once the trainer has answered, and then all at once."""
-    job, state, done = session.job, session.state, None
+    spec, state, done = context.spec, context.state, None
     measures: dict[str, Any] = {"loss": None}
     if batch.pairs:
-        rate = learning_rate(job.config.train, state.step, job.steps)
+        rate = learning_rate(spec.config.train, state.step, spec.steps)
         guidance = state.noise.guide(batch.indices, batch.pairs)
-        done = session.crew.trainers.step(batch.pairs, batch.reference, rate, guidance)
+        done = context.actors.trainers.step(batch.pairs, batch.reference, rate, guidance)
         measures = done.metrics | state.noise.observe(batch.indices, batch.pairs, done.margins)
         state.plan = done.plan
     measures |= source.trained(batch, done)
     state.step, state.updates = state.step + 1, state.updates + bool(done)
-    state.pairs, state.seconds = state.pairs + len(batch.pairs), session.clock()
+    state.pairs, state.seconds = state.pairs + len(batch.pairs), context.clock()
     state.line = {"step": state.step, "time": state.seconds, "pairs": len(batch.pairs), **measures}
     state.evaluation = None
     return state.line
 
 
-def conclude(session: Session, source: Source, line: dict[str, Any]) -> None:
+def conclude(context: LoopContext, source: BatchSource, line: dict[str, Any]) -> None:
     """Evaluate, log and save."""
-    job, state = session.job, session.state
-    if state.step % (job.config.eval.every or job.steps_per_epoch) == 0 or state.step == job.steps:
-        state.evaluation = evaluate(session, source)
+    spec, state = context.spec, context.state
+    if (
+        state.step % (spec.config.eval.every or spec.steps_per_epoch) == 0
+        or state.step == spec.steps
+    ):
+        state.evaluation = evaluate(context, source)
         line |= {f"eval/{name}": value for name, value in state.evaluation.items()}
-    session.output.append("metrics.jsonl", [line])
+    context.output.append("metrics.jsonl", [line])
     state.line = None
-    session.progress.update(line, state.plan)
-    answers = [callback(line) for callback in session.callbacks]
+    context.progress.update(line, state.plan)
+    answers = [callback(line) for callback in context.callbacks]
     state.stopped = any(answer is True or answer is np.True_ for answer in answers)
-    if (every := job.config.checkpoint.every) and state.step % every == 0:
-        session.checkpoints.save(state, session.crew.trainers)
+    if (every := spec.config.checkpoint.every) and state.step % every == 0:
+        context.checkpoints.save(state, context.actors.trainers)
 
 
-def evaluate(session: Session, source: Source) -> dict[str, Any]:
-    state = session.state
-    final = state.stopped or state.step == session.job.steps
-    return (evaluate_pairs(session, state.eval, final) if state.eval else {}) | source.evaluate()
+def evaluate(context: LoopContext, source: BatchSource) -> dict[str, Any]:
+    state = context.state
+    final = state.stopped or state.step == context.spec.steps
+    return (evaluate_pairs(context, state.eval, final) if state.eval else {}) | source.evaluate()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
 
-from prefray.report.console import say
+from prefray.console import say
 
 CHECKPOINT = "Stopping, with a checkpoint. To stop at once without one, press Ctrl-C twice"
 

@@ -4,23 +4,23 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from prefray.driver.references import Batch
-from prefray.driver.session import Session
-from prefray.roles.trainer import Update
+from prefray.driver.context import LoopContext
+from prefray.driver.reference_group import Batch
+from prefray.workers.trainer import Update
 
 
-class Source:
+class BatchSource:
     """Offline pairs. A source is built anew after any loss, from the session's state."""
 
-    def __init__(self, session: Session) -> None:
-        self.session = session
+    def __init__(self, context: LoopContext) -> None:
+        self.context = context
 
     def batches(self) -> Iterator[Batch]:
         """Those after `state.step`. The next is asked for once the last has been trained on."""
-        job, state, crew = self.session.job, self.session.state, self.session.crew
-        remaining = itertools.islice(job.order, state.step, None)
-        for batch in crew.references.ahead(state.train, remaining):
-            crew.release_idle(state)
+        spec, state, actors = self.context.spec, self.context.state, self.context.actors
+        remaining = itertools.islice(spec.order, state.step, None)
+        for batch in actors.references.ahead(state.train, remaining):
+            actors.release_idle(state)
             yield batch
 
     def trained(self, batch: Batch, update: Update | None) -> dict[str, Any]:

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from prefray.driver.job import Job
-from prefray.driver.references import Scored
+from prefray.driver.reference_group import ReferenceScores
 from prefray.model.load import Precision
-from prefray.model.memory import Plan
+from prefray.model.memory import MemoryPlan
 from prefray.noise.model import NoiseModel
+from prefray.spec.run import RunSpec
 
 PLAIN = (
     *("step", "updates", "pairs", "seconds", "precision", "trainer"),
@@ -19,7 +19,7 @@ PLAIN = (
 class State:
     """The driver's part of a checkpoint."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, spec: RunSpec) -> None:
         self.step = 0
         """Batches used, which is also the position in the data and in the schedule."""
         self.updates = 0
@@ -27,8 +27,8 @@ class State:
         self.pairs = 0
         self.seconds = 0.0
         self.precision: Precision | None = None
-        self.plan: Plan | None = None
-        self.trainer = job.config.trainer.model_dump()
+        self.plan: MemoryPlan | None = None
+        self.trainer = spec.config.trainer.model_dump()
         """The settings of the trainer that made the plan, and that holds the weights."""
         self.line: dict[str, Any] | None = None
         """The last update's metrics, until they are logged."""
@@ -40,16 +40,16 @@ class State:
         """By a callback."""
         self.source: dict[str, Any] = {}
         """The batch source's own: JSON values and arrays, in nested dicts."""
-        self.noise = NoiseModel(job.config, None if job.config.online else job.train)
-        self.train = Scored(job.train, bool(job.reference))
-        self.eval = Scored(job.eval, bool(job.reference)) if job.eval else None
+        self.noise = NoiseModel(spec.config, None if spec.config.online else spec.train)
+        self.train = ReferenceScores(spec.train, bool(spec.reference))
+        self.eval = ReferenceScores(spec.eval, bool(spec.reference)) if spec.eval else None
 
     @property
     def missing(self) -> int:
         """Pairs that the run needs, and that have no reference score yet."""
         return sum(int(scored.missing.sum()) for scored in (self.train, self.eval) if scored)
 
-    def parts(self) -> dict[str, NoiseModel | Scored]:
+    def parts(self) -> dict[str, NoiseModel | ReferenceScores]:
         parts = {"noise": self.noise, "train": self.train, "eval": self.eval}
         return {name: part for name, part in parts.items() if part}  # type: ignore[misc]
 
@@ -60,6 +60,6 @@ class State:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in PLAIN:
             setattr(self, name, saved[name])
-        self.plan = Plan(*saved["plan"])
+        self.plan = MemoryPlan(*saved["plan"])
         for name, part in self.parts().items():
             part.load_state_dict(saved[name])

@@ -5,25 +5,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from prefray.cluster.connect import connected
-from prefray.driver.checkpoints import Checkpoints
-from prefray.driver.crew import Crew
+from prefray.console import say
+from prefray.driver.actors import RunActors
+from prefray.driver.context import Callback, LoopContext
 from prefray.driver.finish import export
-from prefray.driver.job import Job
 from prefray.driver.loop import run_loop
-from prefray.driver.online.contested import Contested
+from prefray.driver.online.sampler import Sampler
 from prefray.driver.online.source import OnlineSource
-from prefray.driver.output import Output, journals_of
-from prefray.driver.session import Callback, Session
 from prefray.driver.signals import Signals
-from prefray.driver.source import Source
+from prefray.driver.source import BatchSource
 from prefray.driver.state import State
-from prefray.errors import Lost, MemoryKill, PrefrayError, UpdateRefused
+from prefray.errors import ActorLost, MemoryKill, PrefrayError, UpdateRefused
 from prefray.losses import LossFunction
-from prefray.model.memory import OutOfMemory, Plan
+from prefray.model.memory import MemoryPlan, OutOfMemory
 from prefray.model.objective import Objective
-from prefray.report.console import say
 from prefray.report.describe import plan_words
 from prefray.report.progress import Progress
+from prefray.rundir.checkpoints import Checkpoints
+from prefray.rundir.output import Output, journals_of
+from prefray.spec.run import RunSpec
 
 
 class Supervisor:
@@ -31,39 +31,39 @@ class Supervisor:
 
     def __init__(
         self,
-        job: Job,
+        spec: RunSpec,
         output: Output,
         loss: LossFunction | None = None,
         callbacks: Sequence[Callback] = (),
         started: float | None = None,
     ) -> None:
         """`output` must be open, and have the run recorded before `run`."""
-        self.job, self.output, self.callbacks = job, output, callbacks
-        self.objective = Objective(job.config.loss, loss)
-        self.checkpoints = Checkpoints(output, job.config.checkpoint.keep)
-        self.crew = Crew(job, loss, self.checkpoints)
+        self.spec, self.output, self.callbacks = spec, output, callbacks
+        self.objective = Objective(spec.config.loss, loss)
+        self.checkpoints = Checkpoints(output, spec.config.checkpoint.keep)
+        self.actors = RunActors(spec, loss, self.checkpoints)
         self.state, self.restarts = self.restored(), 0
         self.started = (started or time.monotonic()) - self.state.seconds
 
     def restored(self) -> State:
-        state = State(self.job)
-        self.checkpoints.restore(state, journals_of(self.job.config))
+        state = State(self.spec)
+        self.checkpoints.restore(state, journals_of(self.spec.config))
         if state.step:
             say(f"Resuming after update {state.step}")
-        if state.trainer != self.job.config.trainer.model_dump():
+        if state.trainer != self.spec.config.trainer.model_dump():
             state.plan = None  # It was made for other ranks, or the user wants another.
         return state
 
-    def run[T](self, finish: Callable[[Session, Source], T]) -> T:
+    def run[T](self, finish: Callable[[LoopContext, BatchSource], T]) -> T:
         """Train to the end, and return what `finish` makes of it while the actors are still up."""
-        with connected(), closing(self.crew):
+        with connected(), closing(self.actors):
             while True:
                 signals = Signals()
                 try:
                     return self.attempt(finish, signals)
-                except Lost as lost:
-                    self.crew.check()
-                    if signals.received or self.restarts == self.job.config.cluster.restarts:
+                except ActorLost as lost:
+                    self.actors.check()
+                    if signals.received or self.restarts == self.spec.config.cluster.restarts:
                         self.save(signals)
                         signals.check()
                         raise PrefrayError(
@@ -75,55 +75,55 @@ class Supervisor:
                     self.save(signals)
                     raise
 
-    def attempt[T](self, finish: Callable[[Session, Source], T], signals: Signals) -> T:
-        job, state = self.job, self.state
-        with self.crew.assembled(state), signals, Progress(state.step, job.steps) as progress:
-            session = Session(
-                *(job, state, self.crew, self.objective, self.output, self.checkpoints),
+    def attempt[T](self, finish: Callable[[LoopContext, BatchSource], T], signals: Signals) -> T:
+        spec, state = self.spec, self.state
+        with self.actors.started(state), signals, Progress(state.step, spec.steps) as progress:
+            context = LoopContext(
+                *(spec, state, self.actors, self.objective, self.output, self.checkpoints),
                 *(self.callbacks, progress, signals, lambda: time.monotonic() - self.started),
             )
-            with open_source(session) as source:
+            with open_source(context) as source:
                 try:
-                    run_loop(session, source)
+                    run_loop(context, source)
                 except UpdateRefused as error:
                     if not state.updates:
                         raise
-                    saved = export(session, f"model-step-{state.step}")
+                    saved = export(context, f"model-step-{state.step}")
                     raise UpdateRefused(f"{error}. The last good weights are in {saved}") from None
-                return finish(session, source)
+                return finish(context, source)
 
-    def recover(self, lost: Lost) -> None:
+    def recover(self, lost: ActorLost) -> None:
         self.restarts += 1
-        say(f"Restart {self.restarts} of {self.job.config.cluster.restarts}: {lost}")
-        if self.crew.holds(self.state):
+        say(f"Restart {self.restarts} of {self.spec.config.cluster.restarts}: {lost}")
+        if self.actors.holds(self.state):
             return
-        self.crew.close()
+        self.actors.close()
         before, self.state = self.state, self.restored()
         self.state.precision, self.state.plan = before.precision, before.plan
         if isinstance(lost, OutOfMemory):
             self.state.plan = lost.plan
         elif isinstance(lost, MemoryKill) and before.plan:
-            self.state.plan = Plan(before.plan.tokens_per_pack // 2 or 1, recompute=True)
+            self.state.plan = MemoryPlan(before.plan.tokens_per_pack // 2 or 1, recompute=True)
         if self.state.plan and self.state.plan != before.plan:
             say(f"From now on it uses {plan_words(self.state.plan)}")
 
     def save(self, signals: Signals) -> None:
         wanted = self.state.updates and not (signals.insisted or self.checkpoints.failed)
-        if wanted and self.crew.holds(self.state):
+        if wanted and self.actors.holds(self.state):
             try:
                 with signals:
-                    self.checkpoints.save(self.state, self.crew.trainers)
+                    self.checkpoints.save(self.state, self.actors.trainers)
                 say(f"Update {self.state.step} is saved; the same command goes on from there")
             except PrefrayError as error:
                 say(f"The run could not be saved: {error}")
 
 
 @contextmanager
-def open_source(session: Session) -> Iterator[Source]:
-    if not session.job.generation:
-        yield Source(session)
+def open_source(context: LoopContext) -> Iterator[BatchSource]:
+    if not context.spec.generation:
+        yield BatchSource(context)
         return
-    kind = OnlineSource if session.job.config.online else Contested
-    with closing(kind(session)) as source:
+    kind = OnlineSource if context.spec.config.online else Sampler
+    with closing(kind(context)) as source:
         source.start()
         yield source

@@ -3,28 +3,28 @@
 import numpy as np
 
 from prefray.data.pairs import Floats
+from prefray.driver.context import LoopContext
 from prefray.driver.evaluate import margins
-from prefray.driver.references import Scored
-from prefray.driver.session import Session
+from prefray.driver.reference_group import ReferenceScores
 from prefray.noise.estimate import root_mean_square
 from prefray.noise.suspects import suspects
 from prefray.report.suspects import write_lines
 
 
-def write_suspects(session: Session) -> None:
+def write_suspects(context: LoopContext) -> None:
     """Margins come from training itself. Only pairs that it met too early are scored again."""
-    if session.job.config.online:
+    if context.spec.config.online:
         return
-    noise, train = session.state.noise, session.state.train
+    noise, train = context.state.noise, context.state.train
     scaled = np.where(noise.visits > 0, noise.totals / np.maximum(noise.visits, 1), np.nan)
     if (early := noise.met & (noise.visits == 0)).any():
-        again = Scored(train.pairs.where(early), has_reference=False)
+        again = ReferenceScores(train.pairs.where(early), has_reference=False)
         again.logps = train.logps[early]
-        found = margins(session, again, "Looking for suspects")
+        found = margins(context, again, "Looking for suspects")
         scaled[early] = in_line_with(scaled[noise.visits > 0], found)
     ranked = suspects(train.pairs, scaled, noise.final_findings(), held_out=False)
     lines = (suspect.line() | {"set_aside": bool(noise.aside[suspect.index])} for suspect in ranked)
-    with session.output.new_file("suspects.jsonl") as path:
+    with context.output.new_file("suspects.jsonl") as path:
         write_lines(path, lines)
 
 

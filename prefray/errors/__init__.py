@@ -22,11 +22,11 @@ class UpdateRefused(NeedsChange):
     """A batch could not be used. The weights are those from before it, and worth saving."""
 
 
-class Lost(PrefrayError):
+class ActorLost(PrefrayError):
     """An actor died or hung, through no fault of the job's. Building it again may help."""
 
 
-class MemoryKill(Lost):
+class MemoryKill(ActorLost):
     """Ray ended an actor because its machine was out of memory."""
 
 
@@ -41,7 +41,7 @@ def explained(context: str, *kinds: type[Exception]) -> Iterator[None]:
     """Turn the given kinds of exception into a `PrefrayError` that starts with `context`."""
     try:
         yield
-    except Lost:
+    except ActorLost:
         raise
     except kinds as error:
         if isinstance(error, PrefrayError) and str(error).startswith(redact(context)):

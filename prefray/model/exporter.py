@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 from prefray.model import lora
 from prefray.model.export import FILE_BYTES, Weights, write_model
 from prefray.model.load import Precision, mapped, read_mapped
-from prefray.model.locate import PEFT_PREFIX, Located
 from prefray.model.processor import ProcessorFiles
+from prefray.model.source import PEFT_PREFIX, ModelSource
 from prefray.model.towers import is_within, path_of, renaming, towers
 from prefray.model.weights import Fetch, is_tied, plain_weights, unties
 from prefray.storage import Folder, staged
@@ -25,7 +25,7 @@ class Exporter:
     """
 
     def __init__(
-        self, model: PreTrainedModel, source: Located, precision: Precision, as_adapter: bool
+        self, model: PreTrainedModel, source: ModelSource, precision: Precision, as_adapter: bool
     ) -> None:
         self.model, self.source, self.as_adapter = model, source, as_adapter
         self.processor = ProcessorFiles(source)

@@ -13,7 +13,7 @@ from prefray.model.towers import is_multimodal, language_decoder, output_head
 BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 27}
 
 
-class Given(nn.Module):
+class IdentityDecoder(nn.Module):
     """Takes the place of a decoder, and hands back the hidden states that it is given."""
 
     def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> "DecoderOutput":
@@ -42,7 +42,7 @@ def split(model: PreTrainedModel) -> tuple[nn.Module, nn.Module]:
 
     def without_decoder(module: nn.Module) -> nn.Module:
         if module is body:
-            return Given()
+            return IdentityDecoder()
         view = copy.copy(module)
         view._modules = {
             name: without_decoder(child) if body in child.modules() else child

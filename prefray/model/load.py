@@ -13,8 +13,8 @@ from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
 from prefray.errors import PrefrayError, explained
-from prefray.model.locate import Located, embedding_rows
 from prefray.model.lora import base_name
+from prefray.model.source import ModelSource, embedding_rows
 from prefray.model.towers import without_encoders, without_speech
 
 type Precision = Literal["bf16", "fp32"]
@@ -32,7 +32,7 @@ def fastest_precision() -> Precision:
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
-def load(source: Located, precision: Precision) -> PreTrainedModel:
+def load(source: ModelSource, precision: Precision) -> PreTrainedModel:
     """The language model on the CPU, in evaluation mode, which turns off every dropout.
 
     Load it and move it to its device within `source.unchanged()`.
@@ -49,8 +49,8 @@ def owned(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def mapped(source: Located, precision: Precision) -> PreTrainedModel:
-    """Like `load`, but the weights stay in their files, in the files' type, until `settle`."""
+def mapped(source: ModelSource, precision: Precision) -> PreTrainedModel:
+    """Like `load`, but the weights stay in their files, in the files' type, until `move_to_device`."""
     from accelerate import init_empty_weights  # Slow to import.
 
     model = without_encoders(read_mapped(source, precision, source.trained_class))
@@ -64,7 +64,7 @@ def mapped(source: Located, precision: Precision) -> PreTrainedModel:
     return model
 
 
-def read_mapped(source: Located, precision: Precision, kind: Any) -> PreTrainedModel:
+def read_mapped(source: ModelSource, precision: Precision, kind: Any) -> PreTrainedModel:
     if source.quantisation:
         model = read(source, kind, dtype=DTYPES[precision], **dequantising(source))
     else:
@@ -78,7 +78,7 @@ def read_mapped(source: Located, precision: Precision, kind: Any) -> PreTrainedM
     return model
 
 
-def dequantising(source: Located) -> dict[str, Any]:
+def dequantising(source: ModelSource) -> dict[str, Any]:
     """On a GPU, transformers would keep the quantised weights, which have no gradient."""
     if not source.quantisation:
         return {}
@@ -89,7 +89,7 @@ def dequantising(source: Located) -> dict[str, Any]:
     return {"config": config}
 
 
-def settle(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None:
+def move_to_device(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None:
     """Copy a mapped module's weights to this process's device, except any already sharded."""
     for weight in module.parameters():
         if not (isinstance(weight, DTensor) or hasattr(weight, "ds_id")):
@@ -99,14 +99,14 @@ def settle(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None
         buffer.data = buffer.data.to(local_device(), copy=True)
 
 
-def skeleton(source: Located, precision: Precision) -> PreTrainedModel:
+def skeleton(source: ModelSource, precision: Precision) -> PreTrainedModel:
     model = source.trained_class.from_config(
         source.config(), dtype=DTYPES[precision], trust_remote_code=source.trusted
     )
     return without_encoders(model)
 
 
-def read(source: Located, kind: Any, **options: Any) -> PreTrainedModel:
+def read(source: ModelSource, kind: Any, **options: Any) -> PreTrainedModel:
     """The base model, in the shape that the source's adapter needs."""
     logging.disable_progress_bar()
     logging.set_verbosity_error()

@@ -12,14 +12,14 @@ from transformers import PreTrainedModel
 from prefray.config import LoraConfig
 from prefray.errors import PrefrayError, explained
 from prefray.model.export import Weights, save_weights
-from prefray.model.locate import Located
+from prefray.model.source import ModelSource
 from prefray.model.towers import freeze_towers, towers
 
 NAME = "default"
 
 
 def adapt(
-    model: PreTrainedModel, source: Located, new: LoraConfig | None = None, seed: int = 0
+    model: PreTrainedModel, source: ModelSource, new: LoraConfig | None = None, seed: int = 0
 ) -> None:
     """Add the source's adapter or else a `new` one, in fp32, and freeze all other weights."""
     if not (source.adapter or new):
@@ -82,7 +82,7 @@ def base_name(name: str) -> str:
     return re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name)
 
 
-def frozen_part(model: PreTrainedModel, adapter: Located) -> Weights:
+def frozen_part(model: PreTrainedModel, adapter: ModelSource) -> Weights:
     """The weights of the base that an adapter replaces and does not train, such as embeddings."""
     frozen = {n for n, w in model.named_parameters(remove_duplicate=False) if not w.requires_grad}
     return {name: w.clone() for name, w in adapter.adapter_weights().items() if name in frozen}

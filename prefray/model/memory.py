@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from prefray.config import TrainerConfig
-from prefray.errors import Lost
+from prefray.errors import ActorLost
 from prefray.model.probe import probe_pairs
 from prefray.model.score import Scorer, decoder_layers
 
@@ -21,15 +21,15 @@ USABLE = 0.7
 """The rest is for temporaries, fragmentation, and a reference on the same device."""
 
 
-class Plan(NamedTuple):
+class MemoryPlan(NamedTuple):
     tokens_per_pack: int
     recompute: bool
 
 
-class OutOfMemory(Lost):
+class OutOfMemory(ActorLost):
     """A rank ran out of memory, which leaves the others waiting. All must start again."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: MemoryPlan) -> None:
         super().__init__(plan)
         self.plan = plan
 
@@ -73,13 +73,13 @@ def choose_plan(
     device: str,
     tokens: int | None,
     recompute: bool | None,
-) -> Plan:
+) -> MemoryPlan:
     """Fill in `tokens` and `recompute`, where they are None, so that `spare` bytes are enough."""
     usable = USABLE * spare
     if recompute is None:
         recompute = needs.kept * max(longest, tokens or SMALLEST_PACK[device]) > usable
     fitting = int(usable / (needs.recomputed if recompute else needs.kept))
-    return Plan(tokens or max(1, min(fitting, LARGEST_PACK[device])), recompute)
+    return MemoryPlan(tokens or max(1, min(fitting, LARGEST_PACK[device])), recompute)
 
 
 def measure(scorer: Scorer) -> TokenBytes:

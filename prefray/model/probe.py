@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from prefray.data.pairs import Pair, Reply
 from prefray.model import attention
 from prefray.model.attention import NotPackable
-from prefray.model.load import settle
+from prefray.model.load import move_to_device
 from prefray.model.oom import is_out_of_memory
 from prefray.model.score import PackedScorer, PlainScorer, Scorer, decoder_layers
 
@@ -75,7 +75,7 @@ def choose_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, str 
     return unpadded, reason
 
 
-def specimen(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+def first_layers(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     """A copy to probe in place of a mapped model: its first layers, until each kind has come up."""
     layers = decoder_layers(model)
     types = getattr(model.config.get_text_config(), "layer_types", None) or []
@@ -86,7 +86,7 @@ def specimen(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
     for stack in model.modules():
         if isinstance(stack, nn.ModuleList) and left_out & set(stack):
             del copies[id(stack)][len(set(stack) - left_out) :]
-    settle(copied, dtype, dtype)
+    move_to_device(copied, dtype, dtype)
     return copied
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from prefray.model.locate import Located
+from prefray.model.source import ModelSource
 from prefray.storage import Folder, staged
 
 SETTINGS = (
@@ -20,7 +20,7 @@ VOICES = "spk_dict.pt"
 class ProcessorFiles:
     """The settings that `AutoProcessor` reads besides the tokenizer's, and any code they name."""
 
-    def __init__(self, source: Located) -> None:
+    def __init__(self, source: ModelSource) -> None:
         self.settings: dict[str, dict[str, Any]] = {}
         self.copies: dict[str, bytes] = {}
         for part in filter(None, [source, source.adapter] if source.is_multimodal else []):

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefray.noise.estimate import binned
-from prefray.noise.findings import Sample
+from prefray.noise.findings import HeldOutVotes
 from prefray.noise.labels import Labels
 
 DECAY_PER_PAIR = 0.8 ** (1 / 32)
 
 
-def later_part(sample: Sample) -> Sample:
+def later_part(sample: HeldOutVotes) -> HeldOutVotes:
     """Without the first third, which comes from a model that knew little."""
     return sample.part(slice(len(sample.bins) // 3, None))
 
@@ -24,7 +24,9 @@ class Evidence:
         self.window = window
         self.seen: dict[int, None] = {}
         self.squares = self.mass = 0.0
-        self.sample = Sample(np.zeros(0, np.uint8), np.zeros(0, np.int8), np.zeros(0, np.int32))
+        self.sample = HeldOutVotes(
+            np.zeros(0, np.uint8), np.zeros(0, np.int8), np.zeros(0, np.int32)
+        )
         self.settled = 0
         """How much of the sample is in use. The rest has come since."""
 
@@ -33,7 +35,7 @@ class Evidence:
         return len(self.sample.bins) - self.settled
 
     @property
-    def in_use(self) -> Sample:
+    def in_use(self) -> HeldOutVotes:
         return later_part(self.sample.part(slice(self.settled)))
 
     def add(self, labels: Labels, margins: NDArray[np.float32]) -> None:
@@ -50,7 +52,7 @@ class Evidence:
         self.mass = decay * self.mass + (1 - decay)
         bins = binned(unseen / np.sqrt(self.squares / self.mass))
         self.sample = self.sample.joined(
-            Sample(bins, labels.sides[fresh], labels.annotators[fresh])
+            HeldOutVotes(bins, labels.sides[fresh], labels.annotators[fresh])
         )
 
     def settle(self) -> None:
@@ -66,5 +68,5 @@ class Evidence:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.squares, self.mass, self.settled = state["squares"], state["mass"], state["settled"]
-        self.sample = Sample(*(state[name] for name in Sample._fields))
+        self.sample = HeldOutVotes(*(state[name] for name in HeldOutVotes._fields))
         self.seen = dict.fromkeys(state["seen"].tolist())

@@ -16,22 +16,24 @@ LEAST_RATE = 0.005
 """No label is beyond doubt."""
 
 
-class Sample(NamedTuple):
+class HeldOutVotes(NamedTuple):
     """Held-out votes: each one's scaled margin, side and annotator."""
 
     bins: Bins
     sides: NDArray[np.int8]
     annotators: NDArray[np.int32]
 
-    def part(self, which: slice | NDArray[Any]) -> "Sample":
-        return Sample(self.bins[which], self.sides[which], self.annotators[which])
+    def part(self, which: slice | NDArray[Any]) -> "HeldOutVotes":
+        return HeldOutVotes(self.bins[which], self.sides[which], self.annotators[which])
 
-    def joined(self, later: "Sample") -> "Sample":
-        return Sample._make(np.append(self[i], later[i]) for i in (0, 1, 2))
+    def joined(self, later: "HeldOutVotes") -> "HeldOutVotes":
+        return HeldOutVotes._make(np.append(self[i], later[i]) for i in (0, 1, 2))
 
 
 class Findings:
-    def __init__(self, sample: Sample, names: Sequence[str], votes: Sample | None = None) -> None:
+    def __init__(
+        self, sample: HeldOutVotes, names: Sequence[str], votes: HeldOutVotes | None = None
+    ) -> None:
         """`sample` has one vote a prompt. Annotators are judged on all `votes`, if given."""
         self.sample, self.names, self.votes = sample, names, votes or sample
         self.estimate = fit(sample.bins)

@@ -6,7 +6,7 @@ from prefray.data.pairs import Floats
 from prefray.data.pairset import Indices, PairSet
 from prefray.errors import PrefrayError
 from prefray.noise.estimate import binned
-from prefray.noise.findings import Findings, Sample
+from prefray.noise.findings import Findings, HeldOutVotes
 from prefray.noise.labels import Labels, annotator_names
 
 
@@ -24,7 +24,7 @@ def assign_folds(pairs: PairSet, count: int, seed: int) -> Indices:
 
 def cross_fitted(pairs: PairSet, scaled: Floats) -> Findings:
     labels = Labels.of(pairs)
-    sample = Sample(binned(scaled), labels.sides, labels.annotators)
+    sample = HeldOutVotes(binned(scaled), labels.sides, labels.annotators)
     usable = labels.single & (scaled != 0)
     # The pairs of one prompt are not independent, so the pooled rate takes one of them.
     _, firsts = np.unique(labels.units[usable], return_index=True)

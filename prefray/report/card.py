@@ -7,7 +7,7 @@ import yaml
 
 from prefray.config import Config
 from prefray.errors.redact import redact_tree
-from prefray.model.locate import Located
+from prefray.model.source import ModelSource
 from prefray.report.describe import result_lines
 
 SHOWN: dict[str, Any] = {
@@ -25,7 +25,7 @@ SHOWN: dict[str, Any] = {
 }
 
 
-def model_card(config: Config, policy: Located, summary: dict[str, Any]) -> str:
+def model_card(config: Config, policy: ModelSource, summary: dict[str, Any]) -> str:
     is_adapter = (policy.adapter or config.model.lora) and not (
         config.model.lora and config.model.lora.merge
     )

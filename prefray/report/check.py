@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from prefray.report.console import printable
+from prefray.console import printable
 from prefray.report.describe import data_lines, length_line
 
 SHOWN_CHARS = 400

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prefray.data.account import reasons
-from prefray.model.memory import Plan
+from prefray.model.memory import MemoryPlan
 from prefray.report.noise import noise_lines
 
 
@@ -28,7 +28,7 @@ def data_lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Pairs an epoch, by source: {', '.join(map(str, report['pairs_per_epoch']))}"
 
 
-def setup_line(setup: dict[str, Any], plan: Plan) -> str:
+def setup_line(setup: dict[str, Any], plan: MemoryPlan) -> str:
     return (
         f"Training on the {'GPU' if setup['device'] == 'cuda' else 'CPU'} in {setup['precision']},"
         f" on the {setup['paths']['trainer']} path, with {plan_words(plan)};"
@@ -36,10 +36,12 @@ def setup_line(setup: dict[str, Any], plan: Plan) -> str:
     )
 
 
-def landing_line(role: str, sites: Sequence[Any]) -> str:
+def location_line(role: str, locations: Sequence[Any]) -> str:
     nodes: dict[str, list[str]] = {}
-    for site in sites:
-        nodes.setdefault(f"node {site.node:.8} at {site.address}", []).append("+".join(site.gpus))
+    for location in locations:
+        nodes.setdefault(f"node {location.node:.8} at {location.address}", []).append(
+            "+".join(location.gpus)
+        )
     places = (
         f"{len(gpus)} on {node}" + (f" (GPU {', '.join(gpus)})" if any(gpus) else "")
         for node, gpus in nodes.items()
@@ -47,7 +49,7 @@ def landing_line(role: str, sites: Sequence[Any]) -> str:
     return f"  {role}: {'; '.join(places)}"
 
 
-def plan_words(plan: Plan) -> str:
+def plan_words(plan: MemoryPlan) -> str:
     recomputed = " and recomputed activations" if plan.recompute else ""
     return f"packs of up to {plan.tokens_per_pack:,} tokens{recomputed}"
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from rich import progress as bars
 
-from prefray.model.memory import Plan
-from prefray.report.console import console, say
+from prefray.console import console, say
+from prefray.model.memory import MemoryPlan
 from prefray.report.describe import eval_line, plan_words, update_words
 
 SECONDS_BETWEEN_LINES = 10
@@ -17,7 +17,7 @@ SECONDS_BETWEEN_LINES = 10
 class Progress:
     def __init__(self, done: int, steps: int) -> None:
         self.first, self.steps = done, steps
-        self.plan: Plan | None = None
+        self.plan: MemoryPlan | None = None
         self.bar = bars.Progress(
             bars.TextColumn("{task.description}"),
             bars.BarColumn(),
@@ -38,7 +38,7 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         self.bar.stop()
 
-    def update(self, metrics: dict[str, Any], plan: Plan | None) -> None:
+    def update(self, metrics: dict[str, Any], plan: MemoryPlan | None) -> None:
         step, now = metrics["step"], time.monotonic()
         pace = (now - self.started) / max(1, step - self.first)
         news = (

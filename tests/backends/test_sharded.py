@@ -11,17 +11,17 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from prefray.cluster.actor import gather
-from prefray.cluster.place import Request, Want
-from prefray.cluster.rendezvous import host_meeting, join_ranks
-from prefray.cluster.team import Team
+from prefray.cluster.place import Request, RoleNeeds
+from prefray.cluster.rendezvous import host_rendezvous, join_ranks
+from prefray.cluster.worker_group import WorkerGroup
 from prefray.config import RoleConfig
 from prefray.errors import UpdateRefused
-from prefray.model.locate import locate
-from prefray.model.memory import Plan
-from prefray.roles import exact
-from prefray.roles.trainer import Trainer
+from prefray.model.memory import MemoryPlan
+from prefray.model.source import locate
+from prefray.workers import exact
+from prefray.workers.trainer import TrainerWorker
 from tests.helpers import make_model, own_logps, random_pairs, relative_error, save_model
-from tests.roles.starts import loaded, save_start
+from tests.workers.starts import loaded, save_start
 
 pytestmark = pytest.mark.slow
 LENGTHS = [(9, 5, 7), (3, 8, 2), (12, 1, 6), (5, 9, 9), (2, 4, 11), (40, 30, 3), (4, 2, 2)]
@@ -43,43 +43,45 @@ LORA = "model.lora.rank=3"
 
 
 @pytest.fixture(scope="module")
-def team(cluster):
+def workers(cluster):
     """Ranks that outlive their trainers, since starting a process takes longer than a test."""
-    teams = []
+    roles = []
 
     @cache
     def of(ranks):
-        request = Request(Want("trainer", RoleConfig(workers=ranks, cpus=0.01), 0), 0.01, 0)
-        teams.append(team := Team(request, wait=60, timeout=240))
-        meeting = team.actors[0].run(host_meeting).result()
-        gather([a.run(join_ranks, meeting, n, ranks, 240) for n, a in enumerate(team.actors)])
-        return team
+        request = Request(RoleNeeds("trainer", RoleConfig(workers=ranks, cpus=0.01), 0), 0.01, 0)
+        roles.append(workers := WorkerGroup(request, wait=60, timeout=240))
+        rendezvous = workers.actors[0].run(host_rendezvous).result()
+        gather([a.run(join_ranks, rendezvous, n, ranks, 240) for n, a in enumerate(workers.actors)])
+        return workers
 
     yield of
-    for team in teams:
-        team.release()
+    for workers in roles:
+        workers.release()
 
 
 @pytest.fixture
-def trainer(team, config):
+def trainer(workers, config):
     """Makes a function that calls a method on all ranks; with no ranks, on one plain process."""
 
     def make(ranks, overrides="", precision="fp32", budget=30, recompute=False, loss=None):
         settings = config(f"trainer.workers={ranks or 1}", *overrides.split())
         arguments = (locate(settings.model.name), precision, 1024, settings, loss)
         if not ranks:
-            role = Trainer(*arguments)
+            role = TrainerWorker(*arguments)
             return lambda method, *args: method(role, *args)
-        gather(team(ranks).create(Trainer, *arguments))
-        gather(team(ranks).call(Trainer.follow, Plan(budget, recompute)))
-        return lambda method, *args: gather(team(ranks).call(method, *args))[0]
+        gather(workers(ranks).create(TrainerWorker, *arguments))
+        gather(workers(ranks).call(TrainerWorker.apply_plan, MemoryPlan(budget, recompute)))
+        return lambda method, *args: gather(workers(ranks).call(method, *args))[0]
 
     return make
 
 
 def updates(call, rate=1e-2):
     """Uneven packs, then a batch of one pair, which leaves the other ranks only filler."""
-    steps = [call(Trainer.step, PAIRS[:count], REFERENCE[:count], rate) for count in (7, 1, 7)]
+    steps = [
+        call(TrainerWorker.step, PAIRS[:count], REFERENCE[:count], rate) for count in (7, 1, 7)
+    ]
     return [step.metrics[name] for step in steps for name in ("loss", "grad_norm")]
 
 
@@ -94,8 +96,10 @@ def weights(call):
 def test_ranks_match_one_process(trainer, backend, settings):
     plain, sharded = trainer(0, settings), trainer(2, f"{backend} {settings}")
     assert updates(sharded) == pytest.approx(updates(plain), rel=1e-4)
-    assert sharded(Trainer.plain_path_reason) is None
-    np.testing.assert_allclose(sharded(Trainer.score, PAIRS), plain(Trainer.score, PAIRS), 1e-4)
+    assert sharded(TrainerWorker.plain_path_reason) is None
+    np.testing.assert_allclose(
+        sharded(TrainerWorker.score, PAIRS), plain(TrainerWorker.score, PAIRS), 1e-4
+    )
     assert relative_error(weights(sharded), weights(plain)) < 1e-4
 
 
@@ -111,7 +115,7 @@ def test_other_counts_match_too_and_with_recomputing(trainer, ranks, backend):
 @pytest.mark.parametrize("signal", [0, 7])
 def test_the_signal_may_be_in_any_pack(trainer, backend, signal):
     pairs = [replace(p, weight=float(p.row == signal)) for p in random_pairs([(9, 5, 7)] * 8)]
-    arguments = (Trainer.step, pairs, np.zeros((8, 2), np.float32), 1e-3)
+    arguments = (TrainerWorker.step, pairs, np.zeros((8, 2), np.float32), 1e-3)
     norm = trainer(2, backend, budget=20)(*arguments).metrics["grad_norm"]
     assert norm == pytest.approx(trainer(0)(*arguments).metrics["grad_norm"], rel=1e-4)
 
@@ -124,7 +128,9 @@ def test_bf16_keeps_exact_masters_and_tiny_steps(trainer, backend):
     assert 5e-7 < (weights(sharded) - start).abs().quantile(0.9) < 2e-6
     long = random_pairs([(900, 8, 8)])  # Rounded rotary frequencies would show here.
     plain = trainer(0, precision="bf16")
-    np.testing.assert_allclose(sharded(Trainer.score, long), plain(Trainer.score, long), 2e-3)
+    np.testing.assert_allclose(
+        sharded(TrainerWorker.score, long), plain(TrainerWorker.score, long), 2e-3
+    )
 
 
 @every_backend
@@ -133,11 +139,11 @@ def test_a_refused_or_empty_gradient_leaves_the_run_able_to_go_on(trainer, backe
     sharded, broken = trainer(2, f"{backend} loss.type=hinge", precision), REFERENCE.copy()
     start, broken[2, 0] = weights(sharded), math.nan
     with pytest.raises(UpdateRefused, match=r"not finite on row 2$"):
-        sharded(Trainer.step, PAIRS, broken, 1e-2)
+        sharded(TrainerWorker.step, PAIRS, broken, 1e-2)
     satisfied = REFERENCE + np.float32([0, 1e4])
-    assert sharded(Trainer.step, PAIRS, satisfied, 1e-2).metrics["grad_norm"] == 0
+    assert sharded(TrainerWorker.step, PAIRS, satisfied, 1e-2).metrics["grad_norm"] == 0
     assert torch.equal(weights(sharded), start)
-    assert math.isfinite(sharded(Trainer.step, PAIRS, REFERENCE, 1e-2).metrics["grad_norm"])
+    assert math.isfinite(sharded(TrainerWorker.step, PAIRS, REFERENCE, 1e-2).metrics["grad_norm"])
 
 
 @split_weights
@@ -161,10 +167,10 @@ def test_other_architectures_stored_in_bf16(
         trainer(2, f"{backend} model.name={folder}", recompute=recompute),
     )
     assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-4)
-    assert (sharded(Trainer.plain_path_reason) is None) == (path == "fast")
-    sharded(Trainer.export, tmp_path / "out")
+    assert (sharded(TrainerWorker.plain_path_reason) is None) == (path == "fast")
+    sharded(TrainerWorker.export, tmp_path / "out")
     exported = own_logps(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PAIRS)
-    np.testing.assert_allclose(exported.detach(), sharded(Trainer.score, PAIRS), 1e-4)
+    np.testing.assert_allclose(exported.detach(), sharded(TrainerWorker.score, PAIRS), 1e-4)
 
 
 @split_weights
@@ -173,13 +179,13 @@ def test_an_export_gives_the_trainers_scores(trainer, tmp_path, backend, lora):
     base = save_model(tmp_path / "tied", tie_word_embeddings=True)
     sharded = trainer(2, f"{backend} {lora} model.name={base}")
     updates(sharded)
-    sharded(Trainer.export, tmp_path / "out")
+    sharded(TrainerWorker.export, tmp_path / "out")
     loaded = AutoModelForCausalLM.from_pretrained(base if lora == LORA else tmp_path / "out")
     if lora == LORA:
         loaded = PeftModel.from_pretrained(loaded, tmp_path / "out")
     assert loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
     np.testing.assert_allclose(
-        own_logps(loaded, PAIRS).detach(), sharded(Trainer.score, PAIRS), 1e-5
+        own_logps(loaded, PAIRS).detach(), sharded(TrainerWorker.score, PAIRS), 1e-5
     )
 
 
@@ -197,9 +203,9 @@ def test_every_kind_of_start_exports_what_was_trained(trainer, tmp_path, backend
     plain = trainer(0, f"{lora} model.name={start}")
     sharded = trainer(2, f"{backend} {lora} model.name={start}")
     assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-3)
-    sharded(Trainer.export, tmp_path / "out")
+    sharded(TrainerWorker.export, tmp_path / "out")
     exported = own_logps(loaded(tmp_path / "out", auto, kind), PAIRS).detach()
-    np.testing.assert_allclose(exported, sharded(Trainer.score, PAIRS), 1e-5)
+    np.testing.assert_allclose(exported, sharded(TrainerWorker.score, PAIRS), 1e-5)
 
 
 @split_weights
@@ -207,7 +213,7 @@ def test_every_kind_of_start_exports_what_was_trained(trainer, tmp_path, backend
 def test_ranks_in_bf16_can_score_as_their_export_does(trainer, model, tmp_path, backend, lora):
     sharded = trainer(2, f"{backend} {lora}", "bf16")
     updates(sharded, 1e-3)
-    sharded(Trainer.export, tmp_path / "out")
+    sharded(TrainerWorker.export, tmp_path / "out")
     exported = own_logps(loaded(tmp_path / "out", AutoModelForCausalLM), PAIRS).detach()
     assert sharded(exact.hold, locate(str(model)), True)
     for count in (7, 1):
@@ -219,10 +225,10 @@ def test_ranks_in_bf16_can_score_as_their_export_does(trainer, model, tmp_path, 
 def test_the_same_ranks_resume_bit_for_bit(trainer, tmp_path, backend, lora, precision):
     first = trainer(2, f"{backend} {lora}", precision)
     updates(first)
-    first(Trainer.save, tmp_path / "saved")
+    first(TrainerWorker.save, tmp_path / "saved")
     expected = updates(first), weights(first)
     second = trainer(2, f"{backend} {lora}", precision)
-    second(Trainer.load, tmp_path / "saved", 3, 2)
+    second(TrainerWorker.load, tmp_path / "saved", 3, 2)
     assert updates(second) == expected[0]
     assert torch.equal(weights(second), expected[1])
 
@@ -243,13 +249,13 @@ def test_other_ranks_resume_too(trainer, tmp_path, backend, before, after, lora)
     settings = f"{BACKENDS[backend]} {lora} train.weight_decay=0.5"
     first = trainer(before, settings)
     updates(first)
-    first(Trainer.save, tmp_path / "saved")
+    first(TrainerWorker.save, tmp_path / "saved")
     second = trainer(after, settings)
-    second(Trainer.load, tmp_path / "saved", 3, before or 1)
+    second(TrainerWorker.load, tmp_path / "saved", 3, before or 1)
     assert updates(second) == pytest.approx(updates(first), rel=1e-4)
     assert relative_error(weights(second), weights(first)) < 1e-4
     # A resharded run must be able to save and resume in its turn.
-    second(Trainer.save, tmp_path / "again")
+    second(TrainerWorker.save, tmp_path / "again")
     expected, third = updates(second), trainer(after, settings)
-    third(Trainer.load, tmp_path / "again", 6, after or 1)
+    third(TrainerWorker.load, tmp_path / "again", 6, after or 1)
     assert updates(third) == expected

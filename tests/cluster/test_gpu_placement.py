@@ -13,10 +13,10 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import prefray
-from prefray.cluster import team as team_module
+from prefray.cluster import workers as team_module
 from prefray.cluster.actor import gather
 from prefray.cluster.place import in_order
-from prefray.driver.staff import Staff
+from prefray.cluster.placement import Placement
 from tests.cluster.helpers import SMALL_STORE, autoscaling, head_node, reservations
 from tests.helpers import text_rows
 
@@ -48,7 +48,7 @@ def nodes():
 
 
 @pytest.fixture
-def staff(nodes, config):
+def placement(nodes, config):
     """Places the roles of some overrides on a pool of nodes."""
 
     def make(pool, overrides):
@@ -56,7 +56,7 @@ def staff(nodes, config):
         labels = [
             f"{role}.labels.{pool}=yes" for role in roles if f"{role}.labels" not in overrides
         ]
-        return Staff(config(*labels, *overrides.split()))
+        return Placement(config(*labels, *overrides.split()))
 
     yield make
     assert reservations() == []
@@ -68,79 +68,79 @@ def locator():
 
 
 @pytest.fixture
-def hire(staff, monkeypatch):
+def start(placement, monkeypatch):
     """Reserves a role's bundles and starts no actors, since a process for each takes seconds."""
     monkeypatch.setattr(team_module, "Actor", Mock())
     with ExitStack() as stack:
-        yield lambda staff, role: stack.enter_context(staff.hire(role))
+        yield lambda placement, role: stack.enter_context(placement.start(role))
 
 
-def hire_all(hire, staff):
-    roles = [request.want.role for request in in_order(list(staff.requests.values()))]
-    return {role: hire(staff, role) for role in roles}
+def hire_all(start, placement):
+    roles = [request.want.role for request in in_order(list(placement.requests.values()))]
+    return {role: start(placement, role) for role in roles}
 
 
-def places(team):
+def places(workers):
     """The node and the GPUs that Ray gives a task in each bundle. The tasks share processes."""
-    task = ray.remote(num_cpus=0, num_gpus=team.request.ray_gpus, max_calls=0)(locator())
-    group = team.reservation.group
+    task = ray.remote(num_cpus=0, num_gpus=workers.request.ray_gpus, max_calls=0)(locator())
+    group = workers.reservation.group
     bundles = [PlacementGroupSchedulingStrategy(group, n) for n in range(group.bundle_count)]
     return [ray.get(task.options(scheduling_strategy=b).remote(), timeout=120) for b in bundles]
 
 
-def gpus_of(team):
-    return [(node, gpu) for node, gpus in places(team) for gpu in gpus]
+def gpus_of(workers):
+    return [(node, gpu) for node, gpus in places(workers) for gpu in gpus]
 
 
-def nodes_of(team):
-    return {node for node, _ in places(team)}
+def nodes_of(workers):
+    return {node for node, _ in places(workers)}
 
 
-def test_actors_land_on_the_gpus_of_their_bundles(nodes, staff, monkeypatch):
+def test_actors_land_on_the_gpus_of_their_bundles(nodes, placement, monkeypatch):
     monkeypatch.setattr(team_module, "site", locator())
-    with staff("fg", "trainer.workers=3").hire("trainer") as team:
+    with placement("fg", "trainer.workers=3").start("trainer") as workers:
         f, g = nodes.named["f"], nodes.named["g"]
-        assert sorted(gather(team.landing)) == sorted([(f, [0]), (f, [1]), (g, [0])])
+        assert sorted(gather(workers.located)) == sorted([(f, [0]), (f, [1]), (g, [0])])
 
 
 @pytest.mark.parametrize(("pool", "ranks"), [("ab", 16), ("abcd", 32), ("aeg", 12)])
-def test_every_gpu_gets_one_rank(staff, hire, pool, ranks):
-    teams = hire_all(hire, staff(pool, f"trainer.workers={ranks}"))
-    trained_on = gpus_of(teams["trainer"])
+def test_every_gpu_gets_one_rank(placement, start, pool, ranks):
+    roles = hire_all(start, placement(pool, f"trainer.workers={ranks}"))
+    trained_on = gpus_of(roles["trainer"])
     assert len(trained_on) == len(set(trained_on)) == ranks
     assert len(list(itertools.groupby(node for node, _ in trained_on))) == len(pool)
-    assert gpus_of(teams["reference"])[0] in trained_on
+    assert gpus_of(roles["reference"])[0] in trained_on
 
 
 @pytest.mark.parametrize("roles", [("trainer", "reference"), ("reference", "trainer")])
-def test_roles_that_are_placed_one_at_a_time_share_gpus_in_any_order(staff, hire, roles):
-    teams = [hire(staff("f", "trainer.workers=2 reference.workers=2"), role) for role in roles]
-    first, second = map(gpus_of, teams)
+def test_roles_that_are_placed_one_at_a_time_share_gpus_in_any_order(placement, start, roles):
+    roles = [start(placement("f", "trainer.workers=2 reference.workers=2"), role) for role in roles]
+    first, second = map(gpus_of, roles)
     assert len(set(first)) == 2
     assert sorted(first) == sorted(second)
 
 
-def test_a_tensor_parallel_generator_has_whole_gpus_of_one_node(nodes, staff, hire):
-    teams = hire_all(hire, staff("efg", f"{SPANS}3 trainer.workers=3"))
-    assert sorted(gpus_of(teams["generator"])) == [(nodes.named["e"], gpu) for gpu in range(3)]
-    assert len(set(gpus_of(teams["trainer"]))) == 3
-    assert nodes_of(teams["trainer"]) == {nodes.named["f"], nodes.named["g"]}
+def test_a_tensor_parallel_generator_has_whole_gpus_of_one_node(nodes, placement, start):
+    roles = hire_all(start, placement("efg", f"{SPANS}3 trainer.workers=3"))
+    assert sorted(gpus_of(roles["generator"])) == [(nodes.named["e"], gpu) for gpu in range(3)]
+    assert len(set(gpus_of(roles["trainer"]))) == 3
+    assert nodes_of(roles["trainer"]) == {nodes.named["f"], nodes.named["g"]}
 
 
-def test_a_generator_goes_to_the_node_that_its_labels_name(nodes, staff, hire):
-    teams = hire_all(hire, staff("f", f"{ONLINE} online.labels.g=yes trainer.workers=2"))
-    assert gpus_of(teams["generator"]) == [(nodes.named["g"], 0)]
-    assert sorted(gpus_of(teams["trainer"])) == [(nodes.named["f"], gpu) for gpu in range(2)]
+def test_a_generator_goes_to_the_node_that_its_labels_name(nodes, placement, start):
+    roles = hire_all(start, placement("f", f"{ONLINE} online.labels.g=yes trainer.workers=2"))
+    assert gpus_of(roles["generator"]) == [(nodes.named["g"], 0)]
+    assert sorted(gpus_of(roles["trainer"])) == [(nodes.named["f"], gpu) for gpu in range(2)]
 
 
-def test_a_node_that_another_job_holds_is_passed_over(nodes, staff, hire):
+def test_a_node_that_another_job_holds_is_passed_over(nodes, placement, start):
     first = min(nodes.named["a"], nodes.named["b"])  # Of two alike, this one is preferred.
     selectors = [{"ray.io/node-id": first}] * 8
     other = ray.util.placement_group([{"GPU": 0.51}] * 8, bundle_label_selector=selectors)
     assert other.wait(60)
-    team = hire(staff("ab", "trainer.workers=2"), "trainer")
+    workers = start(placement("ab", "trainer.workers=2"), "trainer")
     ray.util.remove_placement_group(other)
-    assert nodes_of(team) == {nodes.named["a"], nodes.named["b"]} - {first}
+    assert nodes_of(workers) == {nodes.named["a"], nodes.named["b"]} - {first}
 
 
 def random_overrides(draw, gpus):
@@ -156,61 +156,61 @@ def random_overrides(draw, gpus):
     return " ".join(options)
 
 
-def test_random_jobs_that_are_accepted_are_scheduled_in_any_order(nodes, staff, hire):
+def test_random_jobs_that_are_accepted_are_scheduled_in_any_order(nodes, placement, start):
     draw, accepted = random.Random(0), 0
     while accepted < 40:
         pool = draw.choice(POOLS)
         overrides = random_overrides(draw, sum(NODES[name][1] for name in pool))
         try:
-            planned = staff(pool, overrides)
+            planned = placement(pool, overrides)
         except prefray.PrefrayError as error:
             assert "there is no room" in str(error)
             continue
         accepted += 1
         roles = draw.sample(list(planned.requests), len(planned.requests))
-        teams = {role: hire(planned, role) for role in roles}
-        tables = {r: ray.util.placement_group_table(t.reservation.group) for r, t in teams.items()}
-        for role, team in teams.items():
+        roles = {role: start(planned, role) for role in roles}
+        tables = {r: ray.util.placement_group_table(t.reservation.group) for r, t in roles.items()}
+        for role, workers in roles.items():
             assert tables[role]["state"] == "CREATED", (pool, overrides)
-            assert len(tables[role]["bundles"]) == team.request.want.settings.workers
-            team.release()
+            assert len(tables[role]["bundles"]) == workers.request.want.settings.workers
+            workers.release()
         # Ray gives each share a single GPU, so ranks with over half of one cannot meet.
         assert all(bundle["GPU"] > 0.5 for bundle in tables["trainer"]["bundles"].values())
         ranks = Counter(tables["trainer"]["bundles_to_node_id"].values())
         assert all(ranks[nodes.named[name]] <= NODES[name][1] for name in pool)
 
 
-def test_a_lost_node_is_replaced_with_and_without_the_trainer(nodes, staff, hire):
+def test_a_lost_node_is_replaced_with_and_without_the_trainer(nodes, placement, start):
     lasting = add_node(nodes, 2, 2, ["spot"])
     doomed = add_node(nodes, 2, 1, ["spot"])
-    trainer, reference = hire_all(hire, staff("spot", "trainer.workers=2")).values()
+    trainer, reference = hire_all(start, placement("spot", "trainer.workers=2")).values()
     assert nodes_of(reference) == {doomed.node_id}
     nodes.remove_node(doomed)
     reference.release()
 
     # The trainer would now go to the larger node, but it stays, so the reference goes there.
     doomed = add_node(nodes, 3, 2, ["spot"])
-    again = staff("spot", "trainer.workers=2 reference.gpus=2")
+    again = placement("spot", "trainer.workers=2 reference.gpus=2")
     assert again.can_keep(trainer)
-    reference = hire(again, "reference")
+    reference = start(again, "reference")
     assert (nodes_of(trainer), nodes_of(reference)) == ({lasting.node_id}, {doomed.node_id})
     nodes.remove_node(doomed)
     reference.release()
 
     # Only the trainer's node has the two GPUs that the reference needs.
     small = {add_node(nodes, 2, 1, ["spot"]).node_id for _ in range(2)}
-    again = staff("spot", "trainer.workers=2 reference.gpus=2")
+    again = placement("spot", "trainer.workers=2 reference.gpus=2")
     assert not again.can_keep(trainer)
     trainer.release()
-    teams = hire_all(hire, again)
-    assert (nodes_of(teams["trainer"]), nodes_of(teams["reference"])) == (small, {lasting.node_id})
+    roles = hire_all(start, again)
+    assert (nodes_of(roles["trainer"]), nodes_of(roles["reference"])) == (small, {lasting.node_id})
 
 
-def test_the_autoscaler_is_asked_for_a_whole_gpu_for_each_rank(nodes, staff, hire):
+def test_the_autoscaler_is_asked_for_a_whole_gpu_for_each_rank(nodes, placement, start):
     with autoscaling({"CPU": 2, "GPU": 2}, most=2):
-        planned = staff("late", "trainer.workers=4 cluster.wait=120")
+        planned = placement("late", "trainer.workers=4 cluster.wait=120")
     with ThreadPoolExecutor() as pool:
-        hiring = pool.submit(hire, planned, "trainer")
+        hiring = pool.submit(start, planned, "trainer")
         while not (asked := reservations()) and not hiring.done():
             time.sleep(0.1)
         late = [add_node(nodes, 2, 2, ["late"]).node_id for _ in range(2)]

@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import prefray
-from prefray.driver.staff import Staff
+from prefray.cluster.placement import Placement
 from tests.cluster.helpers import SMALL_STORE, autoscaling, head_node, reservations
 from tests.helpers import read_metrics, text_rows, write_jsonl
 
@@ -121,14 +121,14 @@ def test_too_much_is_refused_and_leaves_no_reservation(nodes, config):
 def test_an_autoscaling_cluster_is_waited_for_within_what_it_can_have(nodes, config, capfd):
     with autoscaling({"CPU": 1}, most=4):
         with pytest.raises(prefray.PrefrayError, match="Available: 4 CPUs"):
-            Staff(config("trainer.workers=5", "trainer.cpus=1"))
-        staff = Staff(config("trainer.labels.name=late"))
+            Placement(config("trainer.workers=5", "trainer.cpus=1"))
+        placement = Placement(config("trainer.labels.name=late"))
     with ThreadPoolExecutor() as pool:
-        hiring, shown = pool.submit(staff.hire, "trainer"), ""
+        hiring, shown = pool.submit(placement.start, "trainer"), ""
         while "Waiting up to 900 s for room for 1 trainer" not in shown and not hiring.done():
             shown += capfd.readouterr().err
             time.sleep(0.1)
         late = add_node(nodes, "late")
-    with hiring.result() as team:
-        assert team.sites[0].node == late.node_id
+    with hiring.result() as workers:
+        assert workers.locations[0].node == late.node_id
     nodes.remove_node(late)

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from prefray.cluster.nodes import Node
 from prefray.cluster.place import place
+from prefray.cluster.placement import role_needs
 from prefray.cluster.request import ACCELERATOR
-from prefray.driver.staff import wants
 
 
 def shares(settings, *nodes):
-    requests, shortfall = place(wants(settings), nodes)
+    requests, shortfall = place(role_needs(settings), nodes)
     return shortfall or {request.want.role: request.gpus for request in requests}
 
 
@@ -34,7 +34,7 @@ def test_roles_share_gpus_only_when_there_are_too_few(config, gpus, overrides, t
 
 
 def test_a_role_that_has_had_gpus_does_not_move_to_the_cpu(config):
-    insisting = [replace(want, insists=True) for want in wants(config())]
+    insisting = [replace(want, requires_gpu=True) for want in role_needs(config())]
     assert "Available: 8 CPUs and 0 GPUs" in place(insisting, [Node(8)])[1]
 
 
@@ -65,7 +65,7 @@ def test_what_cannot_be_met_names_needed_and_available(config, overrides, words)
 )
 def test_defaults_fit_whenever_each_rank_can_have_a_gpu(config, nodes, trainers, references):
     settings = config(f"trainer.workers={trainers}", f"reference.workers={references}")
-    requests, shortfall = place(wants(settings), nodes)
+    requests, shortfall = place(role_needs(settings), nodes)
     gpus = sum(node.gpus for node in nodes)
     assert (shortfall is None) == (gpus == 0 or trainers <= gpus)
     if gpus and not shortfall:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from prefray.cluster import weights
 from prefray.cluster.routes import routes
-from prefray.cluster.weights import Link, send
+from prefray.cluster.weights import WeightLink, send
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def pool():
 
 def linked(pool, members):
     store = dist.HashStore()
-    return list(pool.map(lambda member: Link(store, "gloo", member, members), range(members)))
+    return list(pool.map(lambda member: WeightLink(store, "gloo", member, members), range(members)))
 
 
 def groups():
@@ -61,8 +61,8 @@ GPUS = st.sampled_from([None, *"abcd"])
 def test_each_generator_has_one_route_that_its_carrier_can_serve(ranks, generators):
     found = routes(ranks, generators)
     assert sorted(n for route in found for n in route.generators) == list(range(len(generators)))
-    for carrier, rank, members in found:
+    for transport, rank, members in found:
         gpus = [ranks[rank], *(generators[member] for member in members)]
-        assert carrier != "ipc" or len(members) == 1
-        if carrier != "gloo":
-            assert None not in gpus and len(set(gpus)) == (1 if carrier == "ipc" else len(gpus))
+        assert transport != "ipc" or len(members) == 1
+        if transport != "gloo":
+            assert None not in gpus and len(set(gpus)) == (1 if transport == "ipc" else len(gpus))

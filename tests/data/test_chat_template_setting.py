@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from prefray import PrefrayError
 from prefray.config import load_config
-from prefray.driver.job import prepare_job
+from prefray.spec.run import prepare_run
 from tests.helpers import CHATML, make_tokenizer, save_model, user
 
 OTHER = "Hello." + CHATML
@@ -15,7 +15,7 @@ ROW = {"prompt": [user("Q")], "chosen": "red", "rejected": "dog"}
 def job_with(folder, template):
     model = {"name": save_model(folder / "model"), "chat_template": folder / template}
     config = load_config({"output": folder / "out", "cache_dir": None, "model": model})
-    return prepare_job(config, [ROW])
+    return prepare_run(config, [ROW])
 
 
 @pytest.mark.parametrize("place", ["own.jinja", "own.json", "other"])
@@ -23,9 +23,9 @@ def test_another_template_is_trained_with_and_saved_with_the_tokenizer(place, tm
     (tmp_path / "own.jinja").write_text(OTHER, encoding="utf-8-sig")
     (tmp_path / "own.json").write_text(json.dumps({"chat_template": OTHER}))
     make_tokenizer(OTHER).save_pretrained(tmp_path / "other")
-    job = job_with(tmp_path, place)
-    assert job.tokenizer.decode(job.train[0].prompt).startswith("Hello.<turn>")
-    job.tokenizer.save_pretrained(tmp_path / "saved")
+    spec = job_with(tmp_path, place)
+    assert spec.tokenizer.decode(spec.train[0].prompt).startswith("Hello.<turn>")
+    spec.tokenizer.save_pretrained(tmp_path / "saved")
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == OTHER
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from prefray.data.account import account
 from prefray.errors import PrefrayError
 from tests.helpers import WORDS, assistant, make_tokenizer, prepare, system, user, write_jsonl
-from tests.online.helpers import read_prompts
+from tests.rollout.helpers import read_prompts
 
 TRANSCRIPT = "\n\nHuman: red\n\nAssistant: cat\n\nHuman: blue\n\nAssistant:"
 HISTORY = [system("sings"), user("red"), assistant("cat"), user("blue")]

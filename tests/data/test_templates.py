@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from prefray.data.conversation import LEFT_OUT
 from tests.helpers import CHATML, assistant, decoded, make_tokenizer, prepare, system, user
-from tests.online.helpers import read_prompts
+from tests.rollout.helpers import read_prompts
 
 FOLDER = distribution("trl").locate_file("trl/chat_templates")
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))

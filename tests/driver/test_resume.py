@@ -18,13 +18,13 @@ from safetensors.torch import load_file
 
 import prefray
 from benchmarks.drill import live_actors
-from prefray.driver.claim import claimed
-from prefray.driver.identity import as_before, contents
-from prefray.driver.job import prepare_job
-from prefray.driver.output import Output
 from prefray.driver.supervise import Supervisor
-from tests.driver.folders import snapshot
+from prefray.rundir.identity import as_before, contents
+from prefray.rundir.open_run import open_run
+from prefray.rundir.output import Output
+from prefray.spec.run import prepare_run
 from tests.helpers import read_metrics, save_model, text_rows
+from tests.rundir.folders import snapshot
 
 pytestmark = pytest.mark.usefixtures("cluster")
 ROWS, HELD_OUT = text_rows(10), text_rows(3, seed=1)
@@ -171,7 +171,7 @@ def restored(config, output):
     """The step that a run would resume after. This needs no actor."""
     settings, opened = config(*RUN, f"output={output}"), Output(str(output))
     with opened.opened():
-        return Supervisor(prepare_job(settings, ROWS, HELD_OUT), opened).state.step
+        return Supervisor(prepare_run(settings, ROWS, HELD_OUT), opened).state.step
 
 
 def test_damage_to_any_file_of_a_checkpoint_is_found(config, runs, tmp_path):
@@ -245,15 +245,15 @@ def test_a_run_keeps_its_date(config, stopped):
     assert datetime.date.fromisoformat(record["config"]["data"]["date"])
     record["config"]["data"]["date"] = "2020-02-03"
     (stopped / "run.json").write_text(json.dumps(record))
-    prepare = partial(prepare_job, train_data=ROWS, eval_data=HELD_OUT)
-    with claimed(config(*RUN), prepare, contents) as claim:
-        assert claim.job.config.data.date == datetime.date(2020, 2, 3)
+    prepare = partial(prepare_run, train_data=ROWS, eval_data=HELD_OUT)
+    with open_run(config(*RUN), prepare, contents) as claim:
+        assert claim.spec.config.data.date == datetime.date(2020, 2, 3)
 
     del record["config"]["data"]["date"]  # As in format 1.
     (stopped / "run.json").write_text(json.dumps(record))
     os.utime(stopped / "run.json", (datetime.datetime(2021, 4, 5, 12).timestamp(),) * 2)
-    with claimed(config(*RUN), prepare, contents) as claim:
-        assert claim.job.config.data.date == datetime.date(2021, 4, 5)
+    with open_run(config(*RUN), prepare, contents) as claim:
+        assert claim.spec.config.data.date == datetime.date(2021, 4, 5)
 
 
 def test_a_longer_run_spares_the_users_files_and_a_lost_model_is_exported_again(config, tmp_path):

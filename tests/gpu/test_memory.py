@@ -5,8 +5,8 @@ import gc
 import pytest
 import torch
 
-from prefray.model.locate import locate
-from prefray.roles.trainer import Trainer
+from prefray.model.source import locate
+from prefray.workers.trainer import TrainerWorker
 from tests.helpers import random_pairs, save_model
 
 pytestmark = pytest.mark.gpu
@@ -29,9 +29,9 @@ def test_an_update_stays_within_its_plan(family, config, device, tmp_path, recor
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(LIMIT / torch.cuda.mem_get_info()[1])
     try:
-        trainer = Trainer(locate(str(folder)), "bf16", 1024, config("loss.type=simpo"))
+        trainer = TrainerWorker(locate(str(folder)), "bf16", 1024, config("loss.type=simpo"))
         plan = trainer.plan(longest_pair=500)
-        trainer.follow(plan)
+        trainer.apply_plan(plan)
         planned = torch.cuda.memory_allocated() + trainer.backend.coming_bytes
         planned += plan.tokens_per_pack * trainer.backend.token_bytes()[plan.recompute]
         for _ in range(2):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import prefray
 from prefray.losses import dpo
 from tests.helpers import read_metrics, relative_error, save_model, text_rows
-from tests.online.helpers import letters
+from tests.rollout.helpers import letters
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cluster")]
 ROWS = text_rows(64)

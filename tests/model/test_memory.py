@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from prefray.model import memory
-from prefray.model.memory import Plan, TokenBytes, choose_plan
+from prefray.model.memory import MemoryPlan, TokenBytes, choose_plan
 from prefray.model.oom import is_out_of_memory
 from prefray.model.probe import choose_scorer
 from tests.helpers import make_model
@@ -13,13 +13,13 @@ NEEDS = TokenBytes(kept=700, recomputed=70)
 @pytest.mark.parametrize(
     ("spare", "longest", "tokens", "recompute", "expected"),
     [
-        (1e12, 500, None, None, Plan(16384, False)),
-        (4.0005e6, 500, None, None, Plan(4000, False)),
-        (1.00005e6, 500, None, None, Plan(10000, True)),
-        (4e6, 5000, None, None, Plan(16384, True)),
-        (4e6, 500, 8000, None, Plan(8000, True)),
-        (1.0005e6, 500, None, False, Plan(1000, False)),
-        (-1, 500, None, None, Plan(1, True)),
+        (1e12, 500, None, None, MemoryPlan(16384, False)),
+        (4.0005e6, 500, None, None, MemoryPlan(4000, False)),
+        (1.00005e6, 500, None, None, MemoryPlan(10000, True)),
+        (4e6, 5000, None, None, MemoryPlan(16384, True)),
+        (4e6, 500, 8000, None, MemoryPlan(8000, True)),
+        (1.0005e6, 500, None, False, MemoryPlan(1000, False)),
+        (-1, 500, None, None, MemoryPlan(1, True)),
     ],
 )
 def test_the_plan_follows_the_memory_and_the_user(spare, longest, tokens, recompute, expected):

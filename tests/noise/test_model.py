@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefray.driver.checkpoints import ARRAY, without_arrays
 from prefray.noise.model import ONLINE_WINDOW
+from prefray.rundir.checkpoints import ARRAY, without_arrays
 from tests.helpers import make_pair
 from tests.noise.helpers import feed, noise_model, pairset, simulated
 

@@ -5,20 +5,20 @@ from typing import Any
 
 import torch
 
-from prefray.cluster.team import Team
+from prefray.cluster.worker_group import WorkerGroup
 
 
-def halve_cores(teams: dict[str, Team[Any]]) -> None:
+def halve_cores(roles: dict[str, WorkerGroup[Any]]) -> None:
     """Half for the trainer, and half for the roles that pass a batch from one to the next.
 
     With a thread on every core each, both sides would mostly wait for their own threads.
     """
-    trainer = teams["trainer"]
-    crowd = [t for t in teams.values() if not t.request.gpus and t.shares_device_with(trainer)]
-    if teams["generator"] not in crowd:
+    trainer = roles["trainer"]
+    crowd = [t for t in roles.values() if not t.request.gpus and t.shares_device_with(trainer)]
+    if roles["generator"] not in crowd:
         return
-    for team in (team for team in crowd if not team.request.want.settings.cpus):
-        workers = Counter(site.node for site in team.sites)
-        for actor, site in zip(team.actors, team.sites, strict=True):
-            half = (site.cores + (team is trainer)) // 2
-            actor.run(torch.set_num_threads, max(1, half // workers[site.node]))
+    for workers in (workers for workers in crowd if not workers.request.needs.settings.cpus):
+        counts = Counter(location.node for location in workers.locations)
+        for actor, location in zip(workers.actors, workers.locations, strict=True):
+            half = (location.cores + (workers is trainer)) // 2
+            actor.run(torch.set_num_threads, max(1, half // counts[location.node]))

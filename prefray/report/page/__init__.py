@@ -9,7 +9,7 @@ from prefray.report.page import figures, words
 from prefray.report.page.findings import findings
 from prefray.report.page.headline import facts, tiles
 from prefray.report.page.read import Run, read_run
-from prefray.report.written import Written
+from prefray.rundir.ownership import OwnedFiles
 from prefray.storage import Folder, folder_at
 
 
@@ -23,7 +23,7 @@ def write_report(output: str) -> Folder:
     # An object store's client has errors of its own, such as for missing credentials.
     kinds = (OSError, ValueError, KeyError, TypeError) if isinstance(folder, Path) else (Exception,)
     with explained(f"cannot make a report of {output}", *kinds):
-        Written(folder).write("report.html", render(read_run(folder)).encode())
+        OwnedFiles(folder).write("report.html", render(read_run(folder)).encode())
     return folder / "report.html"
 
 

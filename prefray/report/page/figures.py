@@ -5,7 +5,7 @@ from collections import Counter
 from statistics import fmean
 
 from prefray.report.page.chart import Chart, Colour, Mark, Points
-from prefray.report.page.read import Row, Run, measured, points, thinned
+from prefray.report.page.read import Line, Run, measured, points, thinned
 
 MOST_POINTS, MOST_DOTS = 60, 24
 MARGIN_BINS = 36
@@ -134,7 +134,7 @@ def margins(run: Run) -> Chart:
     )
 
 
-def contrast(sample: Row) -> list[tuple[str, str, float | None]]:
+def contrast(sample: Line) -> list[tuple[str, str, float | None]]:
     """A sample's two replies to show side by side, each with its title and score."""
     scored = list(zip(sample["replies"], sample["scores"], strict=True))
     if sample["kind"] == "eval":

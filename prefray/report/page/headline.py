@@ -9,7 +9,7 @@ from prefray.report.page.read import Run
 from prefray.report.page.words import counted, cut, duration, interval, number, percent
 
 
-class Tile(NamedTuple):
+class Headline(NamedTuple):
     title: str
     value: str
     note: str
@@ -28,38 +28,40 @@ def facts(run: Run) -> Iterator[str]:
         yield f"{counted(last['step'], 'update')} in {duration(last['time'])}"
 
 
-def tiles(run: Run) -> list[Tile]:
+def tiles(run: Run) -> list[Headline]:
     # An online run's labels are its judge's, and matter less than what the model now writes.
     return [*quality(run), *(drift(run) if run.config.online else labels(run))]
 
 
-def quality(run: Run) -> Iterator[Tile]:
+def quality(run: Run) -> Iterator[Headline]:
     found = run.evaluation
     if found.get("win_rate") is not None:
         rate = {end: found[f"win_rate_{end}"] for end in ("low", "high")}
-        yield Tile("Win rate over the start", percent(found["win_rate"]), f"95%: {interval(rate)}")
+        yield Headline(
+            "Win rate over the start", percent(found["win_rate"]), f"95%: {interval(rate)}"
+        )
     if found.get("accuracy") is not None:
         note = f"on {counted(found['pairs'], 'pair')}"
-        yield Tile("Held-out accuracy", percent(found["accuracy"], 1), note)
+        yield Headline("Held-out accuracy", percent(found["accuracy"], 1), note)
     if audit := run.summary.get("audit"):
-        yield Tile(
+        yield Headline(
             "Agreement", percent(audit["agreement"], 1), "of held-out models with the labels"
         )
     if not found and (ends := run.ends("rewards/accuracies")):
-        yield Tile("Training accuracy", percent(ends[1], 1), "in the last tenth of the updates")
+        yield Headline("Training accuracy", percent(ends[1], 1), "in the last tenth of the updates")
 
 
-def drift(run: Run) -> Iterator[Tile]:
+def drift(run: Run) -> Iterator[Headline]:
     titles = {"score": "Judge's score", "kl": "KL, nats a reply", "length": "Tokens a reply"}
     for name, title in titles.items():
         if change := run.change(name):
-            yield Tile(title, number(change[1]), f"from {number(change[0])} at the start")
+            yield Headline(title, number(change[1]), f"from {number(change[0])} at the start")
 
 
-def labels(run: Run) -> Iterator[Tile]:
+def labels(run: Run) -> Iterator[Headline]:
     if noise := run.noise:
         value = percent(noise["epsilon"]) if noise["determined"] else "Not determined"
-        yield Tile("Unexplained label noise", value, f"95%: {interval(noise)}")
+        yield Headline("Unexplained label noise", value, f"95%: {interval(noise)}")
         # A taste for length hides from the flip rate, so the one is never shown without the other.
         note = "measured when the run ends"
         if "length" in noise:
@@ -69,10 +71,10 @@ def labels(run: Run) -> Iterator[Tile]:
                 if longer is None
                 else f"the longer reply wins {percent(longer)}"
             )
-        yield Tile("Length bias", length_verdict(run).brief, note)
+        yield Headline("Length bias", length_verdict(run).brief, note)
     if run.suspects.rows and noise.get("determined"):
         rows, stride = run.suspects
         count = stride * sum(row["score"] > 0.5 for row in rows)
         exact = run.summary.get("audit", {}).get("suspects", count if stride == 1 else None)
         value = f"About {float(f'{count:.2g}'):,.0f}" if exact is None else f"{exact:,}"
-        yield Tile("Suspect labels", value, "more likely wrong than right")
+        yield Headline("Suspect labels", value, "more likely wrong than right")

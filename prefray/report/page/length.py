@@ -9,25 +9,27 @@ from prefray.report.page.words import percent
 LEAST_LEANING = 0.03
 
 
-class Verdict(NamedTuple):
+class LengthBias(NamedTuple):
     brief: str
     sentence: str
 
 
-def length_verdict(run: Run) -> Verdict:
+def length_verdict(run: Run) -> LengthBias:
     if not (length := run.noise.get("length")):
-        return Verdict("Not known yet", "Length bias, which hides from this, is not measured yet.")
+        return LengthBias(
+            "Not known yet", "Length bias, which hides from this, is not measured yet."
+        )
     if length["favours"]:
-        return Verdict(f"To {length['favours']}", "")  # It has a finding of its own.
+        return LengthBias(f"To {length['favours']}", "")  # It has a finding of its own.
     # A taste that the model has learned leaves no trace in the two rates, only in who wins.
     share, pairs = run.summary["data"]["chosen_longer"], run.summary["data"]["pairs"]
     if share is not None and abs(share - 0.5) > max(LEAST_LEANING, 1.5 / math.sqrt(pairs)):
         side = "longer" if share > 0.5 else "shorter"
-        return Verdict(
+        return LengthBias(
             f"{side.title()} wins",
             f"The {side} reply wins {percent(max(share, 1 - share))} of the pairs, and the data"
             " cannot tell whether that is merit or bias.",
         )
     if not length["determined"]:
-        return Verdict("Not determined", "Length bias is not determined.")
-    return Verdict("None found", "No length bias was found.")
+        return LengthBias("Not determined", "Length bias is not determined.")
+    return LengthBias("None found", "No length bias was found.")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from prefray.config import Config
 from prefray.errors.redact import redact
-from prefray.report.record import read_record
+from prefray.rundir.record import read_record
 from prefray.storage import Folder, fetched
 
-type Row = dict[str, Any]
+type Line = dict[str, Any]
 MOST_LINES = 4096
 SHOWN_SUSPECTS, SHOWN_SAMPLES = 20, 6
 LARGEST = 1e100
@@ -23,7 +23,7 @@ LARGEST = 1e100
 
 
 class Thinned(NamedTuple):
-    rows: list[Row]
+    rows: list[Line]
     stride: int
     """Each row stands for this many lines."""
 
@@ -33,25 +33,25 @@ class Run:
     name: str
     config: Config
     is_audit: bool
-    summary: Row
+    summary: Line
     """Empty until the run finishes."""
     updates: Thinned
-    evaluations: list[Row]
+    evaluations: list[Line]
     suspects: Thinned
-    top_suspects: list[Row]
-    samples: list[Row]
+    top_suspects: list[Line]
+    samples: list[Line]
 
     @property
-    def last(self) -> Row:
+    def last(self) -> Line:
         return self.updates.rows[-1] if self.updates.rows else {}
 
     @property
-    def evaluation(self) -> Row:
+    def evaluation(self) -> Line:
         logged = section(self.evaluations[-1], "eval/") if self.evaluations else {}
         return self.summary.get("eval") or logged
 
     @property
-    def noise(self) -> Row:
+    def noise(self) -> Line:
         return self.summary.get("noise") or section(self.last, "noise/")
 
     def series(self, name: str) -> list[tuple[float, float]]:
@@ -96,7 +96,7 @@ def lines(path: Path) -> Iterator[bytes]:
         yield from (line for line in file if line.endswith(b"\n"))
 
 
-def parsed(found: Iterable[bytes]) -> Iterator[Row]:
+def parsed(found: Iterable[bytes]) -> Iterator[Line]:
     for line in found:
         with suppress(ValueError):  # A power cut can leave rubbish in a journal.
             if isinstance(row := json.loads(line), dict):
@@ -121,7 +121,7 @@ def thinned[Item](items: Iterable[Item], most: int) -> tuple[list[Item], int]:
     return [*kept, item] if index % stride else kept, stride
 
 
-def latest_samples(path: Path) -> list[Row]:
+def latest_samples(path: Path) -> list[Line]:
     """The start of the last evaluation, or else the last prompts that were trained on."""
     evaluated = deque((line for line in lines(path) if b'"kind": "eval"' in line), maxlen=256)
     if rows := list(parsed(evaluated)):
@@ -129,11 +129,11 @@ def latest_samples(path: Path) -> list[Row]:
     return list(parsed(deque(lines(path), maxlen=SHOWN_SAMPLES)))
 
 
-def section(row: Row, prefix: str) -> Row:
+def section(row: Line, prefix: str) -> Line:
     return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
 
 
-def points(rows: Iterable[Row], x: str, y: str) -> list[tuple[float, float]]:
+def points(rows: Iterable[Line], x: str, y: str) -> list[tuple[float, float]]:
     return [(row[x], row[y]) for row in rows if measured(row.get(y)) and measured(row.get(x))]
 
 

@@ -12,15 +12,15 @@ import torch
 from safetensors.torch import load_file
 
 import prefray
-from prefray.driver.claim import refuse_another_run
-from prefray.driver.identity import contents
-from prefray.driver.job import prepare_job
-from prefray.driver.online import contested
+from prefray.driver.online import sampler
 from prefray.driver.online.source import OnlineSource
-from prefray.driver.output import Output
 from prefray.errors import PrefrayError
+from prefray.rundir.identity import contents
+from prefray.rundir.open_run import refuse_another_run
+from prefray.rundir.output import Output
+from prefray.spec.run import prepare_run
 from tests.helpers import decoded, read_metrics, save_model, text_rows
-from tests.online.helpers import VLLM_SHAPE, letters
+from tests.rollout.helpers import VLLM_SHAPE, letters
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = ("train.batch_size=4", "train.learning_rate=1e-2", "online.max_new_tokens=6")
@@ -125,7 +125,7 @@ def test_ties_make_no_update_and_a_judge_that_keeps_failing_stops_the_run(config
     assert counts == [(4, 0, 0), (0, 4, 0), (4, 0, 0), (0, 0, 16), (0, 0, 16)]
     assert lines[1]["loss"] is None and lines[2]["online/logprob_gap"] < 1e-5
     assert (tmp_path / "output/checkpoints/step-5/state.json").exists()
-    mended = prepare_job(settings, PROMPTS, None, letters)
+    mended = prepare_run(settings, PROMPTS, None, letters)
     output = Output(settings.output)
     with output.opened():  # It raises if the run could not go on with a mended judge.
         refuse_another_run(output, mended, contents(mended))
@@ -145,7 +145,7 @@ def kill(role, monkeypatch, after):
 
     def callback(line):
         if line["step"] == after:
-            ray.kill(sources[-1].teams[role].actors[-1].handle)
+            ray.kill(sources[-1].roles[role].actors[-1].handle)
 
     return callback
 
@@ -230,7 +230,7 @@ def test_a_signal_saves_the_run_without_waiting_for_the_judge(config, tmp_path):
 def test_taking_turns_the_generator_holds_the_trainers_weights_after_each_update(
     config, tmp_path, monkeypatch, overrides
 ):
-    monkeypatch.setattr(contested, "on_one_gpu", lambda *_: True)  # Then it rests between batches.
+    monkeypatch.setattr(sampler, "on_one_gpu", lambda *_: True)  # Then it rests between batches.
     model = save_model(tmp_path / "wide", **VLLM_SHAPE)
     steps = (
         "train.max_steps=6",

@@ -1,0 +1,92 @@
+"""Place a job's roles on the cluster, and start a team of actors for each."""
+
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from prefray.cluster.layout import lay_out
+from prefray.cluster.nodes import live_nodes, possible_nodes
+from prefray.cluster.place import in_order, place
+from prefray.cluster.request import RoleNeeds
+from prefray.cluster.reservation import rooms_left
+from prefray.cluster.worker_group import WorkerGroup
+from prefray.config import Config
+from prefray.console import say
+from prefray.errors import ActorLost, PrefrayError
+from prefray.model.load import Precision
+
+WAIT_FOR_BUSY, WAIT_FOR_NODES = 30, 900
+
+
+def role_needs(config: Config) -> list[RoleNeeds]:
+    found = [RoleNeeds("trainer", config.trainer, config.trainer.gpus)]
+    if config.uses_reference:
+        found.append(RoleNeeds("reference", config.reference, config.reference.gpus))
+    if generation := config.generation:
+        spans, judge = generation.tensor_parallel, generation.judge
+        found.append(RoleNeeds("generator", generation, spans if spans > 1 else None))
+        gpus = judge.gpus if judge.type == "classifier" else judge.gpus or 0
+        found.append(RoleNeeds("judge", judge, gpus))
+    return found
+
+
+def precision_for(config: Config, workers: WorkerGroup[Any]) -> Precision:
+    if config.model.precision != "auto":
+        return config.model.precision
+    return "bf16" if all(location.precision == "bf16" for location in workers.locations) else "fp32"
+
+
+class Placement:
+    """The placement of a job's roles, from which each role's team is started."""
+
+    def __init__(self, config: Config, on_gpus: Collection[str] = ()) -> None:
+        """Waits, if the config allows it, until the cluster has nodes enough for all roles."""
+        self.config, possible = config, possible_nodes()
+        wanted = [
+            replace(needs, requires_gpu=needs.role in on_gpus) for needs in role_needs(config)
+        ]
+        deadline, told = time.monotonic() + (config.cluster.wait or 0), False
+        while True:
+            self.nodes = live_nodes()
+            requests, shortfall = place(wanted, possible or self.nodes)
+            if not shortfall:
+                break
+            if possible or time.monotonic() >= deadline:
+                advice = "" if possible else ". If more nodes are on their way, raise cluster.wait"
+                raise PrefrayError(shortfall + advice)
+            if not told:
+                say(f"Waiting up to {config.cluster.wait:g} s for nodes, since {shortfall}")
+                told = True
+            time.sleep(1)
+        self.requests = {request.needs.role: request for request in requests}
+        self.autoscales = bool(possible)
+        self.wait: float = WAIT_FOR_NODES if possible else WAIT_FOR_BUSY
+        if config.cluster.wait is not None:
+            self.wait = config.cluster.wait
+
+    def reserve_no_cpus(self) -> None:
+        """Leave room for more roles, unless it takes a request to avoid a node with no CPUs."""
+        for role, request in self.requests.items():
+            if all(node.cpus for node in self.nodes) and not request.gpus:
+                self.requests[role] = replace(request, cpus=request.needs.settings.cpus or 0)
+
+    def can_keep(self, workers: WorkerGroup[Any]) -> bool:
+        """Whether a team from an earlier placement leaves room for the other roles of this one."""
+        others = in_order(
+            [request for role, request in self.requests.items() if role != workers.name]
+        )
+        fit = self.autoscales or len(lay_out(others, rooms_left())) == len(others)
+        return fit and workers.request.gpus == self.requests[workers.name].gpus
+
+    def start(self, role: str) -> WorkerGroup[Any]:
+        """The caller releases the team, which is a context manager."""
+        if role not in self.requests:
+            raise PrefrayError(f"this config has no {role}")
+        try:
+            plan = list(self.requests.values())
+            return WorkerGroup(self.requests[role], self.wait, self.config.cluster.timeout, plan)
+        except PrefrayError as error:
+            if len(live_nodes()) < len(self.nodes):  # Ray takes a while to notice a dead one.
+                raise ActorLost("a node was lost while the roles were being placed") from error
+            raise

@@ -1,0 +1,96 @@
+import csv
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import prefray
+from prefray.api.audit import audit
+from prefray.driver import audit as module
+from tests.helpers import prepare, read_metrics, text_rows
+from tests.rundir.folders import snapshot
+
+pytestmark = pytest.mark.usefixtures("cluster")
+FAST = ("train.learning_rate=3e-3", "train.batch_size=16")
+
+
+def noisy(count):
+    """A fifth of the labels are flipped, all by one of the two annotators."""
+    flipped = np.random.default_rng(0).random(count) < 0.4 * (np.arange(count) % 2)
+    rows = [row | {"annotator": f"a{i % 2}"} for i, row in enumerate(text_rows(count))]
+    for index in np.flatnonzero(flipped):
+        row = rows[index]
+        row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
+    return rows, set(np.flatnonzero(flipped).tolist())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def assert_flips_come_first(path, rows, flipped):
+    lines = read_lines(path)
+    assert sorted(line["row"] for line in lines) == list(range(len(rows)))
+    assert all(line.items() >= rows[line["row"]].items() for line in lines)
+    assert len(flipped & {line["row"] for line in lines[: len(flipped)]}) > 0.9 * len(flipped)
+    return lines
+
+
+def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
+    (rows, flipped), settings = noisy(1200), config(*FAST, "noise.folds=2")
+    output, trained, real = Path(settings.output), [], module.held_out_margins
+
+    def stop_once(spec, work, held):
+        trained.append(work.folder.name)
+        if len(trained) == 2:
+            raise KeyboardInterrupt
+        return real(spec, work, held)
+
+    monkeypatch.setattr(module, "held_out_margins", stop_once)
+    with pytest.raises(KeyboardInterrupt):
+        audit(settings, train_data=rows)
+    summary = audit(settings, train_data=rows)
+    assert trained == ["fold-1", "fold-2", "fold-2"]
+
+    assert summary == json.loads((output / "summary.json").read_text())
+    assert summary["noise"]["epsilon"] == pytest.approx(0.2, abs=0.04)
+    rates = {rate["name"]: rate["epsilon"] for rate in summary["noise"]["annotators"]["rates"]}
+    assert rates == pytest.approx({"a0": 0, "a1": 0.4}, abs=0.05)
+    lines = assert_flips_come_first(output / "suspects.jsonl", rows, flipped)
+    with (output / "relabel.csv").open(encoding="utf-8-sig", newline="") as file:
+        listed = [int(row["row"]) for row in csv.DictReader(file)]
+    assert listed == [line["row"] for line in lines if line["score"] > 0.5]
+
+    assert "<svg" in (output / "report.html").read_text()
+
+    softened, _ = prepare(str(output / "soft_labels.jsonl"))
+    right = [json.loads(text)["chosen"].endswith("sings") for text in softened.column("text")]
+    assert (len(right), np.mean(right) > 0.97) == (len(rows), True)
+
+    assert not list(output.glob("fold-?"))
+    with (output / "relabel.csv").open("a") as file:
+        file.write("my verdict")
+    before = snapshot(output)
+    (output / "suspects.jsonl").unlink()
+    assert audit(settings, train_data=rows) == summary
+    assert snapshot(output) == before
+
+    with pytest.raises(prefray.PrefrayError, match="holds a different run"):
+        audit(settings, train_data=rows[1:])
+
+
+def test_training_sets_flips_aside_and_lists_them_first(config):
+    (rows, flipped), settings = noisy(1200), config(*FAST, "train.max_steps=90")
+    summary, output = prefray.train(settings, train_data=rows).summary, Path(settings.output)
+    lines = assert_flips_come_first(output / "suspects.jsonl", rows, flipped)
+    aside = {line["row"] for line in lines if line["set_aside"]}
+    assert len(aside) == summary["noise"]["set_aside"] > 0.1 * len(flipped)
+    assert len(aside & flipped) > 0.9 * len(aside)
+    assert read_metrics(output)[-1]["noise/epsilon"] == summary["noise"]["epsilon"]
+
+
+def test_an_online_config_is_refused(config):
+    settings = config("online.judge.type=function", "online.judge.path=rewards.py:score")
+    with pytest.raises(prefray.PrefrayError, match="an audit needs labelled pairs"):
+        audit(settings, train_data=[{"prompt": "p"}])
