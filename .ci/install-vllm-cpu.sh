@@ -56,7 +56,7 @@ if [[ ! -d $cache ]]; then
   mv -T "$work/result" "$cache" # The cache is whole or absent.
 fi
 
-"$python" -m pip install -q "torch==$torch" numba==0.65.0 -r "$cache/common.txt"
+"$python" -m pip install -q "torch==$torch" torchvision==0.29.0 numba==0.65.0 -r "$cache/common.txt"
 "$python" -m pip install -q --no-deps --only-binary vllm "vllm==$vllm"
 find "$packages/vllm" -name '*.so' -delete
 for name in _C _C_AVX512 _C_AVX2; do # vLLM picks one by the processor.

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from benchmarks.drill import live_actors
+from tests.cluster.helpers import live_actors
 from tests.helpers import read_metrics, text_rows, write_jsonl
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cluster")]

@@ -11,7 +11,7 @@ from prefray.config import ConfigLike
 from prefray.config.online import OnlineConfig
 from prefray.data.prompts import Prompt, PromptPreparer, prompt_at
 from prefray.data.sources import from_python
-from prefray.driver.online.rollout_workers import start_generators, write
+from prefray.driver.online.rollout_workers import start_generators, start_judges, write
 from prefray.driver.online.weight_sync import WeightSync
 from prefray.driver.signals import deferred
 from prefray.errors import PrefrayError
@@ -95,8 +95,8 @@ class Judge(OnlineRole):
         super().__init__(config)
 
     def start(self) -> None:
-        backend = judge_factory(self.settings.judge, self.function)
-        gather(self.workers.create(judge.JudgeWorker, backend, self.precision))
+        factory = judge_factory(self.settings.judge, self.function)
+        gather(start_judges(self.workers, factory, self.precision, self.settings.judge))
 
     def prefer(self, written: Sequence[Replies]) -> list[dict[str, Any]]:
         """Rows for `tokenise` or `prefray.train`. Ties and failed judgements give none."""

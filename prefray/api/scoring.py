@@ -14,7 +14,7 @@ from prefray.api.role import Role, Rows, usable
 from prefray.config import ConfigLike, load_config
 from prefray.data.pairs import Logps, Pair
 from prefray.data.prepare import Preparer
-from prefray.driver.finish import export_model
+from prefray.driver.exports import export_model
 from prefray.driver.online.weight_sync import WeightSync
 from prefray.driver.reference_group import load_frozen, score_shared
 from prefray.driver.signals import deferred

@@ -111,9 +111,10 @@ class WorkerGroup[R]:
         for path in paths:
             found = gather([actor.run(Path.exists, path) for actor in self.actors])
             if not all(found):
+                address = self.locations[found.index(False)].address
                 raise PrefrayError(
-                    f"the {self.name}'s node {self.locations[found.index(False)].address} cannot see"
-                    f" {what} ({path}); put it on storage that every node has at that path"
+                    f"the {self.name}'s node {address} cannot see {what} ({path});"
+                    " put it on storage that every node has at that path"
                 )
 
     def create[**P](

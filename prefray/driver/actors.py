@@ -56,11 +56,11 @@ class RunActors:
     def started(self, state: State) -> Iterator[None]:
         spec, placement = self.spec, Placement(self.spec.config, self.on_gpus)
         self.on_gpus = {role for role, request in placement.requests.items() if request.gpus}
-        if self.held and self.held.workers.request.gpus != placement.requests["trainer"].gpus:
-            self.checkpoints.save(state, self.held)  # It has to share its GPUs now.
+        if self.held and not placement.can_keep(self.held.workers):
+            self.checkpoints.save(state, self.held)  # Its place is needed, or has changed.
             self.close()
         with ExitStack() as stack:
-            # Hiring all at once also has them import the model code side by side.
+            # Starting all at once also has them import the model code side by side.
             self.roles = {"trainer": self.held.workers} if self.held else {}
             for request in in_order(list(placement.requests.values())):
                 if (role := request.needs.role) not in self.roles:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from prefray.driver.context import LoopContext
-from prefray.driver.exports import WEIGHTS, config_last, export_model, exported
+from prefray.driver.exports import WEIGHTS, config_last, exported
 from prefray.driver.source import BatchSource
 from prefray.driver.suspects import write_suspects
 from prefray.errors import NeedsChange
@@ -13,8 +13,6 @@ from prefray.rollout.batch import COUNTS
 from prefray.rundir.checkpoints import on_ranks
 from prefray.rundir.output import SUMMARY
 from prefray.storage import Folder, write_whole
-
-__all__ = ["export", "export_model", "finish", "refuse_untrained"]
 
 
 def finish(context: LoopContext, source: BatchSource) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def owned(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def mapped(source: ModelSource, precision: Precision) -> PreTrainedModel:
-    """Like `load`, but the weights stay in their files, in the files' type, until `move_to_device`."""
+    """Like `load`, but the weights stay in their files, as stored, until `move_to_device`."""
     from accelerate import init_empty_weights  # Slow to import.
 
     model = without_encoders(read_mapped(source, precision, source.trained_class))

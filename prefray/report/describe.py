@@ -88,8 +88,6 @@ def length_line(report: dict[str, Any]) -> str:
 
 
 def result_lines(summary: dict[str, Any]) -> Iterator[str]:
-    if not summary["pairs"]:
-        yield "Warning: no batch gave a pair, so the model is unchanged. See online/ties"
     if summary["stopped_early"]:
         yield f"A callback ended the run after update {summary['steps']:,}"
     if summary["eval"]:

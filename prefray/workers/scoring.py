@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prefray.data.pairs import Logps, Pair, families
-from prefray.errors import PrefrayError, UpdateRefused
+from prefray.errors import NeedsChange, UpdateRefused
 from prefray.model.memory import LARGEST_PACK, MemoryPlan, OutOfMemory
 from prefray.model.oom import is_out_of_memory
 from prefray.model.score import PackedScorer, Scorer, ScoringPath
@@ -87,7 +87,7 @@ class ScoringWorker:
         elif not self.scorer.recomputes:
             plan = MemoryPlan(self.tokens_per_pack, recompute=True)
         else:
-            raise (UpdateRefused if self.retries else PrefrayError)(
+            raise (UpdateRefused if self.retries else NeedsChange)(
                 f"out of memory on row {failed[0].row} alone, which has {tokens} tokens."
                 " Lower data.max_length, or use a smaller model"
             )

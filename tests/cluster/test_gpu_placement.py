@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import prefray
-from prefray.cluster import workers as team_module
+from prefray.cluster import worker_group
 from prefray.cluster.actor import gather
 from prefray.cluster.place import in_order
 from prefray.cluster.placement import Placement
@@ -70,13 +70,13 @@ def locator():
 @pytest.fixture
 def start(placement, monkeypatch):
     """Reserves a role's bundles and starts no actors, since a process for each takes seconds."""
-    monkeypatch.setattr(team_module, "Actor", Mock())
+    monkeypatch.setattr(worker_group, "Actor", Mock())
     with ExitStack() as stack:
         yield lambda placement, role: stack.enter_context(placement.start(role))
 
 
-def hire_all(start, placement):
-    roles = [request.want.role for request in in_order(list(placement.requests.values()))]
+def start_all(start, placement):
+    roles = [request.needs.role for request in in_order(list(placement.requests.values()))]
     return {role: start(placement, role) for role in roles}
 
 
@@ -97,7 +97,7 @@ def nodes_of(workers):
 
 
 def test_actors_land_on_the_gpus_of_their_bundles(nodes, placement, monkeypatch):
-    monkeypatch.setattr(team_module, "site", locator())
+    monkeypatch.setattr(worker_group, "location", locator())
     with placement("fg", "trainer.workers=3").start("trainer") as workers:
         f, g = nodes.named["f"], nodes.named["g"]
         assert sorted(gather(workers.located)) == sorted([(f, [0]), (f, [1]), (g, [0])])
@@ -105,7 +105,7 @@ def test_actors_land_on_the_gpus_of_their_bundles(nodes, placement, monkeypatch)
 
 @pytest.mark.parametrize(("pool", "ranks"), [("ab", 16), ("abcd", 32), ("aeg", 12)])
 def test_every_gpu_gets_one_rank(placement, start, pool, ranks):
-    roles = hire_all(start, placement(pool, f"trainer.workers={ranks}"))
+    roles = start_all(start, placement(pool, f"trainer.workers={ranks}"))
     trained_on = gpus_of(roles["trainer"])
     assert len(trained_on) == len(set(trained_on)) == ranks
     assert len(list(itertools.groupby(node for node, _ in trained_on))) == len(pool)
@@ -114,21 +114,21 @@ def test_every_gpu_gets_one_rank(placement, start, pool, ranks):
 
 @pytest.mark.parametrize("roles", [("trainer", "reference"), ("reference", "trainer")])
 def test_roles_that_are_placed_one_at_a_time_share_gpus_in_any_order(placement, start, roles):
-    roles = [start(placement("f", "trainer.workers=2 reference.workers=2"), role) for role in roles]
-    first, second = map(gpus_of, roles)
+    overrides = "trainer.workers=2 reference.workers=2"
+    first, second = map(gpus_of, [start(placement("f", overrides), role) for role in roles])
     assert len(set(first)) == 2
     assert sorted(first) == sorted(second)
 
 
 def test_a_tensor_parallel_generator_has_whole_gpus_of_one_node(nodes, placement, start):
-    roles = hire_all(start, placement("efg", f"{SPANS}3 trainer.workers=3"))
+    roles = start_all(start, placement("efg", f"{SPANS}3 trainer.workers=3"))
     assert sorted(gpus_of(roles["generator"])) == [(nodes.named["e"], gpu) for gpu in range(3)]
     assert len(set(gpus_of(roles["trainer"]))) == 3
     assert nodes_of(roles["trainer"]) == {nodes.named["f"], nodes.named["g"]}
 
 
 def test_a_generator_goes_to_the_node_that_its_labels_name(nodes, placement, start):
-    roles = hire_all(start, placement("f", f"{ONLINE} online.labels.g=yes trainer.workers=2"))
+    roles = start_all(start, placement("f", f"{ONLINE} online.labels.g=yes trainer.workers=2"))
     assert gpus_of(roles["generator"]) == [(nodes.named["g"], 0)]
     assert sorted(gpus_of(roles["trainer"])) == [(nodes.named["f"], gpu) for gpu in range(2)]
 
@@ -172,7 +172,7 @@ def test_random_jobs_that_are_accepted_are_scheduled_in_any_order(nodes, placeme
         tables = {r: ray.util.placement_group_table(t.reservation.group) for r, t in roles.items()}
         for role, workers in roles.items():
             assert tables[role]["state"] == "CREATED", (pool, overrides)
-            assert len(tables[role]["bundles"]) == workers.request.want.settings.workers
+            assert len(tables[role]["bundles"]) == workers.request.needs.settings.workers
             workers.release()
         # Ray gives each share a single GPU, so ranks with over half of one cannot meet.
         assert all(bundle["GPU"] > 0.5 for bundle in tables["trainer"]["bundles"].values())
@@ -183,7 +183,7 @@ def test_random_jobs_that_are_accepted_are_scheduled_in_any_order(nodes, placeme
 def test_a_lost_node_is_replaced_with_and_without_the_trainer(nodes, placement, start):
     lasting = add_node(nodes, 2, 2, ["spot"])
     doomed = add_node(nodes, 2, 1, ["spot"])
-    trainer, reference = hire_all(start, placement("spot", "trainer.workers=2")).values()
+    trainer, reference = start_all(start, placement("spot", "trainer.workers=2")).values()
     assert nodes_of(reference) == {doomed.node_id}
     nodes.remove_node(doomed)
     reference.release()
@@ -202,7 +202,7 @@ def test_a_lost_node_is_replaced_with_and_without_the_trainer(nodes, placement, 
     again = placement("spot", "trainer.workers=2 reference.gpus=2")
     assert not again.can_keep(trainer)
     trainer.release()
-    roles = hire_all(start, again)
+    roles = start_all(start, again)
     assert (nodes_of(roles["trainer"]), nodes_of(roles["reference"])) == (small, {lasting.node_id})
 
 
@@ -210,12 +210,12 @@ def test_the_autoscaler_is_asked_for_a_whole_gpu_for_each_rank(nodes, placement,
     with autoscaling({"CPU": 2, "GPU": 2}, most=2):
         planned = placement("late", "trainer.workers=4 cluster.wait=120")
     with ThreadPoolExecutor() as pool:
-        hiring = pool.submit(start, planned, "trainer")
-        while not (asked := reservations()) and not hiring.done():
+        starting = pool.submit(start, planned, "trainer")
+        while not (asked := reservations()) and not starting.done():
             time.sleep(0.1)
         late = [add_node(nodes, 2, 2, ["late"]).node_id for _ in range(2)]
     assert [bundle["GPU"] for bundle in asked[0]["bundles"].values()] == [1] * 4
-    assert sorted(gpus_of(hiring.result())) == sorted(itertools.product(late, range(2)))
+    assert sorted(gpus_of(starting.result())) == sorted(itertools.product(late, range(2)))
 
 
 def test_a_gpu_that_torch_cannot_use_stops_the_run(nodes, config):

@@ -17,12 +17,12 @@ import torch
 from safetensors.torch import load_file
 
 import prefray
-from benchmarks.drill import live_actors
 from prefray.driver.supervise import Supervisor
 from prefray.rundir.identity import as_before, contents
 from prefray.rundir.open_run import open_run
 from prefray.rundir.output import Output
 from prefray.spec.run import prepare_run
+from tests.cluster.helpers import live_actors
 from tests.helpers import read_metrics, save_model, text_rows
 from tests.rundir.folders import snapshot
 
