@@ -4,13 +4,13 @@ import logging
 import os
 import secrets
 import signal
+import site
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import location
 import ray
 
 from prefray.cluster import sigterm
@@ -74,7 +74,7 @@ def embedded() -> Iterator[None]:
         # Ray's head asks cloud metadata addresses where it runs, unless its home has this file.
         (folder / "ray_bootstrap_config.yaml").write_text("{}")
         real_home = {"env_vars": {"HOME": str(Path.home())}}
-        private_home = {"HOME": str(folder), "PYTHONUSERBASE": location.getuserbase()}
+        private_home = {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
         threads = os.environ.get("OMP_NUM_THREADS", "")
         try:
             with (

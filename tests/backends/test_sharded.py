@@ -11,8 +11,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from prefray.cluster.actor import gather
-from prefray.cluster.place import Request, RoleNeeds
 from prefray.cluster.rendezvous import host_rendezvous, join_ranks
+from prefray.cluster.request import ResourceRequest, RoleNeeds
 from prefray.cluster.worker_group import WorkerGroup
 from prefray.config import RoleConfig
 from prefray.errors import UpdateRefused
@@ -49,7 +49,9 @@ def workers(cluster):
 
     @cache
     def of(ranks):
-        request = Request(RoleNeeds("trainer", RoleConfig(workers=ranks, cpus=0.01), 0), 0.01, 0)
+        request = ResourceRequest(
+            RoleNeeds("trainer", RoleConfig(workers=ranks, cpus=0.01), 0), 0.01, 0
+        )
         roles.append(workers := WorkerGroup(request, wait=60, timeout=240))
         rendezvous = workers.actors[0].run(host_rendezvous).result()
         gather([a.run(join_ranks, rendezvous, n, ranks, 240) for n, a in enumerate(workers.actors)])
