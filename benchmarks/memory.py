@@ -13,9 +13,11 @@ import numpy as np
 
 import prefray
 from benchmarks.synthetic import save_llama, short_rows
+from prefray.backends.base import PolicySpec
 from prefray.cluster.actor import ALLOCATOR, gather
-from prefray.cluster.placement import Placement
+from prefray.cluster.placement import Placement, role_needs
 from prefray.driver.trainer_group import TrainerGroup
+from prefray.model.objective import PairObjective
 from prefray.spec.run import prepare_run
 from prefray.workers.trainer import TrainerWorker
 
@@ -64,15 +66,16 @@ def measure(model, folder, backend, ranks):
     spec = prepare_run(config, short_rows(4))
 
     def load():
-        trainers = TrainerGroup(workers, spec.policy, "fp32", 64, config)
+        policy = PolicySpec.of(config, spec.models.policy, "fp32", 64)
+        trainers = TrainerGroup(workers, policy, PairObjective(config.loss))
         trainers.prepare(64)
         return trainers
 
-    with Placement(config).start("trainer") as workers:
+    with Placement(role_needs(config), config.cluster).start("trainer") as workers:
         pids = gather([actor.run(warm_up) for actor in workers.actors])
         trainers, loading = growth(pids, load)
         _, exporting = growth(pids, trainers.call, TrainerWorker.export, folder / "model")
-        trainers.step(spec.train.take(np.arange(4)), np.zeros((4, 2), np.float32), 1e-4)
+        trainers.step(spec.train.batch(np.arange(4)), np.zeros((4, 2), np.float32), 1e-4)
         _, saving = growth(pids, trainers.call, TrainerWorker.save, folder / "checkpoint")
     print(f"{backend:10} {ranks:5} {loading:6.0f} {saving:6.0f} {exporting:6.0f}", flush=True)
 

@@ -16,9 +16,11 @@ import numpy as np
 import prefray
 from benchmarks.speed import apart
 from benchmarks.synthetic import save_llama, save_rows, short_rows
+from prefray.backends.base import PolicySpec
 from prefray.cluster.actor import ALLOCATOR, gather
 from prefray.driver.trainer_group import TrainerGroup
 from prefray.model.load import fastest_precision
+from prefray.model.objective import PairObjective
 from prefray.spec.run import prepare_run
 from prefray.workers.trainer import TrainerWorker
 
@@ -60,8 +62,9 @@ def between_updates(settings):
 def against_direct(settings):
     """Each update's seconds in a run, and in a trainer that is called directly. They alternate."""
     spec = prepare_run(settings)
-    trainer = TrainerWorker(spec.policy, fastest_precision(), spec.longest_row, settings)
-    batches, times = iter([spec.train.take(batch) for batch in spec.order]), []
+    policy = PolicySpec.of(settings, spec.models.policy, fastest_precision(), spec.longest_row)
+    trainer = TrainerWorker(policy, PairObjective(settings.loss))
+    batches, times = iter([spec.train.batch(batch) for batch in spec.order]), []
 
     def step_directly(metrics):
         times.append(time.perf_counter())

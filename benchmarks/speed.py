@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import prefray
 from prefray.cluster.actor import ALLOCATOR
-from prefray.driver.reference_group import BATCHES_AHEAD
+from prefray.driver.reference_scores import BATCHES_AHEAD
 from prefray.model.load import fastest_precision
 from prefray.spec.run import prepare_run
 

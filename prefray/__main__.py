@@ -1,3 +1,3 @@
-from prefray.cli import main
+from prefray.commands import main
 
 main()

@@ -82,6 +82,8 @@ def simpo(c: Comparison) -> Tensor:
 
 @dataclass(frozen=True)
 class Loss:
+    """A loss function, and which settings and hooks apply to it."""
+
     function: LossFunction
     epsilon: float | Literal["auto"] | None = None
     """The default, or None if the loss has no use for it. Likewise `gamma`."""

@@ -9,10 +9,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from prefray.backends.base import PolicySpec
 from prefray.config import DataConfig
 from prefray.data.account import account
-from prefray.data.pairs import Pair, Reply
+from prefray.data.groups import Group, Reply
+from prefray.data.pairs import Pair
 from prefray.data.prepare import Preparer
+from prefray.model.objective import PairObjective
+from prefray.workers.trainer import TrainerWorker
 
 VOCABULARY = 384
 WORDS = [
@@ -106,6 +110,20 @@ def random_pairs(lengths, seed=0):
         make_pair(*(rng.integers(4, VOCABULARY, n) for n in sizes), row=row)
         for row, sizes in enumerate(lengths)
     ]
+
+
+def groups_of(pairs):
+    return [Group(pair.row, pair.prompt, pair.replies) for pair in pairs]
+
+
+def by_pair(score, pairs):
+    """What a function that scores groups gives for these pairs, with a row for each."""
+    return score(groups_of(pairs)).reshape(-1, 2)
+
+
+def make_trainer(source, precision, max_length, config, loss=None):
+    policy = PolicySpec.of(config, source, precision, max_length)
+    return TrainerWorker(policy, PairObjective(config.loss, loss))
 
 
 def own_logps(model, pairs):

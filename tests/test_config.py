@@ -128,7 +128,9 @@ def test_the_manual_has_every_setting_as_the_schema_does():
 
 
 def test_the_command_line_starts_without_torch_or_ray():
-    code = "import sys, prefray.cli; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
+    code = (
+        "import sys, prefray.commands; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 

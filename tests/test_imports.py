@@ -8,17 +8,18 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "prefray"
 LAYERS = [
     {"errors"},
-    {"losses", "storage"},
+    {"losses", "storage", "console"},
     {"config"},
     {"data"},
     {"model"},
-    {"backends", "online", "noise"},
+    {"backends", "rollout", "noise"},
+    {"workers", "cluster"},
+    {"spec"},
+    {"rundir"},
     {"report"},
-    {"roles"},
-    {"cluster"},
     {"driver"},
-    {"pipeline"},
-    {"cli", "__init__"},
+    {"api"},
+    {"commands", "__init__"},
     {"__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
@@ -67,5 +68,15 @@ def test_no_benchmark_imports_a_test():
 
 
 def test_no_test_imports_a_benchmark():
-    remaining = {"driver/test_resume.py", "driver/test_run.py", "test_examples.py"}
-    assert importers(ROOT / "tests", "benchmarks") <= remaining
+    assert importers(ROOT / "tests", "benchmarks") == set()
+
+
+def test_each_class_says_what_it_is_for_and_has_a_name_of_its_own():
+    classes = [
+        node
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef)
+    ]
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
+    assert len({node.name for node in classes}) == len(classes)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefray.config import LossConfig
+from prefray.data.pairs import batch_of
 from prefray.losses import LOSSES, Comparison
-from prefray.model.objective import Guidance, Objective, Targets
+from prefray.model.objective import Guidance, PairObjective, Targets
 from tests.helpers import gradient, make_model, make_pair, own_logps, random_pairs
 
 betas, epsilons, gaps = st.floats(0.01, 1), st.floats(0, 0.49), st.floats(-30, 30)
@@ -28,9 +29,9 @@ def reduced(logps, lengths=(1, 1), labels=None, weights=None, **settings):
             labels or [1] * len(logps), weights or [1] * len(logps), strict=True
         )
     ]
-    objective = Objective(config)
+    objective = PairObjective(config)
     epsilon = config.epsilon if isinstance(config.epsilon, float) else 0.0
-    targets = Targets.of(pairs, np.zeros((len(logps), 2), np.float32), Guidance(epsilon))
+    targets = Targets.of(batch_of(pairs), np.zeros((len(logps), 2), np.float32), Guidance(epsilon))
     terms = objective.terms(torch.tensor(logps, dtype=torch.float32), targets)
     return objective.reduce(terms, targets)[0]
 
@@ -142,7 +143,9 @@ def test_a_weight_of_two_is_the_row_twice(name, a, b):
 def test_ties_are_left_out_of_accuracy():
     pairs = [make_pair([5], [6], [7], label=label) for label in (1, 1, 0.75, 0.5)]
     logps = torch.tensor([[1.0, 0], [0, 1], [2, 0], [0, 1]])
-    metrics = Objective(LossConfig()).metrics(logps, Targets.of(pairs, np.zeros((4, 2))))
+    metrics = PairObjective(LossConfig()).metrics(
+        logps, Targets.of(batch_of(pairs), np.zeros((4, 2)))
+    )
     assert metrics["rewards/accuracies"] == pytest.approx(2 / 3)
     assert metrics["rewards/margins"] == pytest.approx(0.1 * 1 / 4)
 
@@ -152,8 +155,8 @@ def test_a_custom_loss_is_not_evaluated_on_an_order_of_weight_0(label):
     """The loss is undefined for a negative h, which only the order that does not count has."""
     pairs = [make_pair([5], [6], [7], label=label)]
     logps = torch.tensor([[4.0, 0.0] if label else [0.0, 4.0]], requires_grad=True)
-    targets = Targets.of(pairs, np.zeros((1, 2), np.float32))
-    terms = Objective(LossConfig(type="dpo"), lambda c: -c.h.sqrt()).terms(logps, targets)
+    targets = Targets.of(batch_of(pairs), np.zeros((1, 2), np.float32))
+    terms = PairObjective(LossConfig(type="dpo"), lambda c: -c.h.sqrt()).terms(logps, targets)
     terms.sum().backward()
     assert terms.tolist() == [-2]
     assert logps.grad.tolist() == [[-0.25, 0.25] if label else [0.25, -0.25]]
@@ -162,8 +165,8 @@ def test_a_custom_loss_is_not_evaluated_on_an_order_of_weight_0(label):
 @given(st.lists(st.tuples(gaps, st.sampled_from([0, 0.3, 1])), min_size=1, max_size=5))
 def test_a_custom_loss_mixes_with_its_mirror_image_by_the_label(rows):
     pairs = [make_pair([5], [6], [7], label=label) for _, label in rows]
-    targets = Targets.of(pairs, np.zeros((len(rows), 2), np.float32))
+    targets = Targets.of(batch_of(pairs), np.zeros((len(rows), 2), np.float32))
     logps = torch.tensor([[h, 0] for h, _ in rows])
-    terms = Objective(LossConfig(type="dpo"), lambda c: (c.h - 1) ** 2).terms(logps, targets)
+    terms = PairObjective(LossConfig(type="dpo"), lambda c: (c.h - 1) ** 2).terms(logps, targets)
     expected = [label * (h - 1) ** 2 + (1 - label) * (h + 1) ** 2 for h, label in rows]
     assert terms.tolist() == pytest.approx(expected, rel=1e-4, abs=1e-4)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from prefray.cluster.connect import connected
 from prefray.config import Config, ConfigLike, load_config
 from prefray.console import say
-from prefray.data.order import Order
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.driver.supervise import Supervisor
 from prefray.errors import PrefrayError
 from prefray.noise.estimate import root_mean_square
@@ -25,7 +24,7 @@ from prefray.rundir.checkpoints import Checkpoints
 from prefray.rundir.identity import contents
 from prefray.rundir.open_run import open_run
 from prefray.rundir.output import RECORD, SUMMARY, Output, journals_of
-from prefray.spec.run import RunSpec, prepare_run
+from prefray.spec.run import RunSpec, order_of, prepare_run
 from prefray.storage import remove_if_empty
 
 LEAST_IN_SHEET = 50
@@ -46,10 +45,10 @@ def audit(config: ConfigLike, *, train_data: Any = None) -> dict[str, Any]:
         PrefrayError: For bad input, with a message that names the cause.
     """
     settings = without_evaluation(load_config(config))
-    with open_run(settings, partial(prepare_run, train_data=train_data), audit_contents) as claim:
-        spec, output = claim.spec, claim.output
+    with open_run(settings, partial(prepare_run, train_data=train_data), audit_contents) as run:
+        spec, output = run.spec, run.output
         folds = assign_folds(spec.train, settings.noise.folds, settings.seed)
-        claim.record()
+        run.record()
         summary = conclude(spec, output, cross_fit(spec, output, folds))
     say(*noise_lines(summary["noise"], length_line(spec.report)), *audit_lines(summary["audit"]))
     say(f"See suspects.jsonl, relabel.csv and soft_labels.jsonl in {output.name}")
@@ -65,8 +64,7 @@ def audit_contents(spec: RunSpec) -> dict[str, Any]:
 def without_evaluation(config: Config) -> Config:
     if config.online:
         raise PrefrayError("an audit needs labelled pairs, and an online run has only prompts")
-    data = config.data.model_copy(update={"eval": [], "eval_share": None})
-    return config.model_copy(update={"data": data, "eval": type(config.eval)()})
+    return load_config(config, ["data.eval=[]", "data.eval_share=null", "eval={}"])
 
 
 def cross_fit(spec: RunSpec, output: Output, folds: NDArray[np.int64]) -> Floats:
@@ -97,9 +95,8 @@ def discard(work: Output) -> None:
 
 def held_out_margins(spec: RunSpec, output: Output, held: NDArray[np.bool_]) -> Floats:
     train = spec.train.where(~held)
-    order = Order(train, spec.config)
-    at_the_end = spec.config.eval.model_copy(update={"every": order.steps})
-    config = spec.config.model_copy(update={"eval": at_the_end})
+    order = order_of(train, spec.config)
+    config = load_config(spec.config, [f"eval.every={order.steps}"])  # Only at the end.
     spec = replace(spec, config=config, train=train, eval=spec.train.where(held), order=order)
     with output.opened():
         supervisor = Supervisor(spec, output)

@@ -29,7 +29,9 @@ def check(
     spec = prepare_run(load_config(config), train_data, eval_data, judge)
     if has_cluster():
         with connected():
-            requests = list(Placement(spec.config).requests.values())
+            requests = list(
+                Placement(role_needs(spec.config), spec.config.cluster).requests.values()
+            )
     else:
         requests, shortfall = place(role_needs(spec.config), this_machine())
         if shortfall:
@@ -60,9 +62,12 @@ def memory(spec: RunSpec, precision: Precision, device: str) -> dict[str, dict[s
     width = DTYPES[precision].itemsize
     online = spec.config.online
     sizes = spec.train.tokens() + (2 * online.max_new_tokens if online else 0)
-    batch = min(spec.config.train.batch_size, len(sizes)) * sizes.mean()
+    batch = (
+        min(max(spec.config.train.batch_size, spec.order.pairs_per_batch), len(sizes))
+        * sizes.mean()
+    )
     budget = spec.config.trainer.tokens_per_pack or LARGEST_PACK[device]
-    tokens = max(sizes.max(), min(budget, batch))
+    tokens = max(int(sizes.max()), min(budget, int(batch)))
 
     def role(source: ModelSource, trains: bool) -> dict[str, int]:
         with torch.device("meta"):
@@ -79,9 +84,9 @@ def memory(spec: RunSpec, precision: Precision, device: str) -> dict[str, dict[s
             "activations": int(tokens * (needs.kept if keeps else needs.recomputed)),
         }
 
-    roles = {"trainer": role(spec.policy, trains=True)}
-    if spec.reference:
-        roles["reference"] = role(spec.reference, trains=False)
+    roles = {"trainer": role(spec.models.policy, trains=True)}
+    if spec.models.reference:
+        roles["reference"] = role(spec.models.reference, trains=False)
     if spec.generation:
-        roles["generator"] = role(spec.policy, trains=False)
+        roles["generator"] = role(spec.models.policy, trains=False)
     return roles

@@ -1,6 +1,5 @@
 """`prefray eval`: a saved model's measures on held-out pairs, and its win rate."""
 
-from collections.abc import Iterator
 from os import PathLike
 from typing import Any
 
@@ -9,25 +8,26 @@ import torch
 
 from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
-from prefray.cluster.placement import Placement, precision_for
+from prefray.cluster.placement import Placement, precision_for, role_needs
 from prefray.config import Config, ConfigLike, load_config
-from prefray.config.online import GenerationConfig, OnlineConfig
 from prefray.console import say, status
-from prefray.data.order import in_order
-from prefray.data.pairs import Logps
+from prefray.data.groups import Scores
+from prefray.data.order import by_rows
 from prefray.data.pairset import PairSet
-from prefray.driver.evaluate import BATCH_PAIRS, pair_metrics, rounding_caveat
+from prefray.driver.evaluate import BATCH_ROWS, pair_metrics, rounding_caveat
 from prefray.driver.online.rollout_workers import RolloutWorkers
 from prefray.driver.online.win_rate import WinRateEvaluator
-from prefray.driver.reference_group import load_frozen, score_shared
+from prefray.driver.reference_group import ReferenceGroup
 from prefray.errors import PrefrayError
-from prefray.model.objective import Guidance, Objective, Targets
+from prefray.model.objective import Guidance, PairObjective, Targets
 from prefray.model.source import ModelSource
 from prefray.rollout.judges.function import JudgeFunction
 from prefray.rundir.identity import as_before
 from prefray.rundir.output import RECORD, Output
-from prefray.spec.models import refuse_other_vocabulary, saved_model
-from prefray.spec.run import RunSpec, prepare_run
+from prefray.spec.data import DataReader
+from prefray.spec.generation import GenerationSpec, prepare_generation
+from prefray.spec.models import Models, locate_models, refuse_other_vocabulary, saved_model
+from prefray.spec.run import without_replaced_sources
 from prefray.storage import Folder
 from prefray.workers.exact import fits_in_fp32
 from prefray.workers.generator import GeneratorWorker
@@ -48,97 +48,96 @@ def evaluate(
         eval_data: A list of rows, a Dataset or a DataFrame, in place of `data.eval`.
         judge: A function or a class, in place of the config's judge.
     """
-    settings = as_recorded(load_config(config))
+    settings = without_replaced_sources(load_config(config), None, eval_data)
+    settings = as_before(settings, recorded(settings))
     if judge is not None and not settings.generation:
         settings = load_config(settings, ["eval.win_rate={}"])
     with saved_model(settings, model) as saved:
         with status("Preparing the data"):
-            spec = held_out_spec(settings, eval_data, judge)
-        refuse_other_vocabulary(saved, spec.policy)
+            models = locate_models(settings)
+            pairs, prompts = held_out(settings, models, eval_data)
+        generation = settings.generation and prepare_generation(
+            settings.generation, models, settings.seed, judge, prompts
+        )
+        refuse_other_vocabulary(saved, models.policy)
         say("Starting Ray and loading the models")
         with connected():
-            placement = Placement(spec.config)
-            measures = on_pairs(spec, spec.eval, saved, placement) if spec.eval else {}
-            return measures | (against_start(spec, saved, placement) if spec.generation else {})
+            needs = role_needs(load_config(settings, ["trainer.workers=1"]))
+            placement = Placement(needs, settings.cluster)
+            measures = on_pairs(settings, models, saved, pairs, placement) if pairs else {}
+            if generation:
+                measures |= against_start(settings, models, saved, generation, placement)
+            return measures
 
 
-def as_recorded(config: Config) -> Config:
-    """With the hub's models at the commits that the run used."""
+def recorded(config: Config) -> Config:
+    """The config of the run in the output, with the hub commits and the date that it used."""
     output = Output(config.output)
-    return as_before(config, output.recorded()[0]) if (output.folder / RECORD).exists() else config
+    return output.recorded().config if (output.folder / RECORD).exists() else config
 
 
-def held_out_spec(config: Config, eval_data: Any, judge: JudgeFunction | None) -> RunSpec:
-    """A job with nothing of training but the data that the held-out part may be split from."""
-    data, generation = config.data, config.generation
-    if not (data.eval or data.eval_share or eval_data is not None):
-        raise PrefrayError("there is nothing to evaluate on; set data.eval")
-    if isinstance(eval_data, Iterator):
-        eval_data = list(eval_data)
-    # An online job reads prompts alone as well as pairs. But it splits by its prompts, and an
-    # offline one by its usable pairs, so a split has to be made as the run made it.
-    as_online = True
-    if data.eval or eval_data is not None:
-        data = data.model_copy(update={"train": data.eval, "eval_share": None})
+def held_out(
+    config: Config, models: Models, eval_data: Any
+) -> tuple[PairSet | None, PairSet | None]:
+    """The held-out pairs, and the held-out prompts if the config generates."""
+    reader = DataReader(config.data, models, config.cache_dir, eval_data=eval_data)
+    room = config.generation.max_new_tokens if config.generation else None
+    # An online run splits by its prompts and an offline one by its pairs, and so must this.
+    as_prompts = room if reader.has_eval or recorded(config).online else None
+    found: PairSet | None
+    if reader.has_eval:
+        found = reader.checked(reader.read("eval", as_prompts))[0]
+    elif config.data.eval_share and config.data.train:
+        found = reader.splits(config.seed, as_prompts).held_out
     else:
-        output = Output(config.output)
-        as_online = bool(
-            (output.recorded()[0] if (output.folder / RECORD).exists() else config).online
-        )
-    settings = generation and generation.model_dump(include=set(GenerationConfig.model_fields))
-    online = OnlineConfig(**settings) if settings and as_online else None
-    win_rate = GenerationConfig(**settings) if settings and not as_online else None
-    changes = {
-        "data": data,
-        "online": online,
-        "eval": config.eval.model_copy(update={"win_rate": win_rate}),
-        "trainer": config.trainer.model_copy(update={"workers": 1}),
-    }
-    return prepare_run(config.model_copy(update=changes), eval_data, eval_data, judge)
+        raise PrefrayError("there is nothing to evaluate on; set data.eval")
+    assert found
+    if as_prompts:
+        return reader.pairs_of(found), found
+    return found, reader.again(found, room) if room else None
 
 
 def on_pairs(
-    spec: RunSpec, pairs: PairSet, saved: ModelSource, placement: Placement
+    config: Config, models: Models, saved: ModelSource, pairs: PairSet, placement: Placement
 ) -> dict[str, Any]:
     """Neither model needs an optimizer, so both take the reference's role, one after the other.
 
     They score in fp32, as an export is stored, unless there is no room for that.
     """
-    with placement.start("reference" if spec.reference else "trainer") as workers:
+    both = [saved, models.reference] if models.reference else [saved]
+    with placement.start("reference" if models.reference else "trainer") as workers:
         room = max(1, workers.request.gpus) if workers.request.gpus else 1 / len(workers.actors)
-        workers.refuse_unseen(saved.folders + (spec.reference or saved).folders, "the model")
-        models = filter(None, [saved, spec.reference])
-        fits = gather(
-            [actor.run(fits_in_fp32, m, room) for m in models for actor in workers.actors]
-        )
-        exact = spec.config.model.model_copy(update={"precision": "fp32"})
-        config = spec.config.model_copy(update={"model": exact}) if all(fits) else spec.config
-        is_rounded = precision_for(config, workers) == "bf16"
+        workers.refuse_unseen([folder for model in both for folder in model.folders], "the model")
+        fits = gather([actor.run(fits_in_fp32, m, room) for m in both for actor in workers.actors])
+        precision = "fp32" if all(fits) else precision_for(config.model.precision, workers)
+        group, order = ReferenceGroup(workers), by_rows(pairs, BATCH_ROWS * len(workers.actors))
 
-        def scores(model: ModelSource) -> Logps:
-            load_frozen(workers, model, config, spec.longest_row)
-            batches = in_order(pairs, BATCH_PAIRS * len(workers.actors))
-            return np.concatenate([score_shared(workers, pairs.take(batch)) for batch in batches])
+        def scores(model: ModelSource) -> Scores:
+            group.load(model, precision, pairs.longest_row())
+            group.prepare(config.trainer)
+            batches = map(pairs.batch, order)
+            return np.concatenate([group.score(b.groups).by_reply()[b.places] for b in batches])
 
-        logps = torch.from_numpy(scores(saved))
-        reference = scores(spec.reference) if spec.reference else np.zeros(logps.shape, np.float32)
-    loss = spec.config.loss
-    noise = Output(spec.config.output).summary().get("noise", {}) if loss.epsilon == "auto" else {}
-    targets = Targets.of(pairs, reference, Guidance(loss.flip_rate(noise)))
-    caveat = rounding_caveat(Objective(loss), logps, targets) if is_rounded else {}
-    return pair_metrics(Objective(loss), logps, targets) | caveat
+        logps = scores(saved)
+        reference = scores(models.reference) if models.reference else np.zeros_like(logps)
+    loss, objective = config.loss, PairObjective(config.loss)
+    noise = Output(config.output).summary().get("noise", {}) if loss.epsilon == "auto" else {}
+    guidance = Guidance(loss.flip_rate(noise))
+    targets = Targets.joined([Targets.of(pairs.batch(i), reference[i], guidance) for i in order])
+    judged = objective, torch.from_numpy(logps), targets
+    return pair_metrics(*judged) | (rounding_caveat(*judged) if precision == "bf16" else {})
 
 
-def against_start(spec: RunSpec, saved: ModelSource, placement: Placement) -> dict[str, Any]:
-    assert spec.generation
+def against_start(
+    config: Config, models: Models, saved: ModelSource, spec: GenerationSpec, placement: Placement
+) -> dict[str, Any]:
     with placement.start("generator") as generators, placement.start("judge") as judges:
         generators.refuse_unseen(saved.folders, "the model")
-        rollout_workers = RolloutWorkers(
-            generators, judges, spec.generation, spec.policy, precision_for(spec.config, generators)
-        )
-        evaluator = WinRateEvaluator(rollout_workers, spec.generation.held_out)
+        precision = precision_for(config.model.precision, generators)
+        workers = RolloutWorkers(generators, judges, spec, models.policy, precision)
+        evaluator = WinRateEvaluator(workers, spec.held_out)
         gather(generators.call(GeneratorWorker.read, saved))
-        outcome = evaluator.hold()
+        outcome = evaluator.evaluate()
     if outcome.metrics["win_rate"] is None:
         raise PrefrayError("the judge failed on every prompt, so there is no win rate")
     return outcome.metrics | {"samples": outcome.samples}

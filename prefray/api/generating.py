@@ -21,10 +21,12 @@ from prefray.rollout.pairing import choose
 from prefray.rollout.records import pair_record
 from prefray.rollout.requests import RequestBuilder
 from prefray.rollout.verdict import Case
-from prefray.workers import judge
+from prefray.workers.judge import JudgeWorker
 
 
 class Replies(NamedTuple):
+    """What the generator wrote for one prompt."""
+
     prompt: Prompt
     texts: list[str]
     ended: list[bool]
@@ -32,6 +34,8 @@ class Replies(NamedTuple):
 
 
 class OnlineRole(Role):
+    """A role that takes its settings from the `online` section."""
+
     @property
     def settings(self) -> OnlineConfig:
         if not self.config.online:
@@ -102,7 +106,7 @@ class Judge(OnlineRole):
         """Rows for `tokenise` or `prefray.train`. Ties and failed judgements give none."""
         self.refuse_closed()
         cases = [Case(replies.prompt, replies.texts) for replies in written]
-        verdicts = ScatteredCall(self.workers, judge.JudgeWorker.judge, cases).result()
+        verdicts = ScatteredCall(self.workers.actors, JudgeWorker.judge, cases).result()
         if verdicts and all(verdict.failed >= verdict.asked > 0 for verdict in verdicts):
             raise PrefrayError(f"the judge failed on every reply: {verdicts[-1].error}")
         return [

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any, ClassVar, Self
 
 from prefray.cluster.connect import connected
-from prefray.cluster.placement import Placement, precision_for
+from prefray.cluster.placement import Placement, precision_for, role_needs
 from prefray.config import ConfigLike, load_config
 from prefray.data.account import account, refuse_losses
 from prefray.data.pairset import PairSet
@@ -25,7 +25,7 @@ def usable(preparer: Preparer, rows: Rows) -> PairSet:
 
 
 class Role(ABC):
-    """A team of actors that a user drives directly."""
+    """One role's workers, which a user drives directly."""
 
     name: ClassVar[str]
 
@@ -36,10 +36,10 @@ class Role(ABC):
         self.max_length = length_limit(self.config, [self.model])
         with ExitStack() as stack:
             stack.enter_context(connected())
-            placement = Placement(self.config)
+            placement = Placement(role_needs(self.config), self.config.cluster)
             placement.reserve_no_cpus()
             self.workers = stack.enter_context(placement.start(self.name))
-            self.precision = precision_for(self.config, self.workers)
+            self.precision = precision_for(self.config.model.precision, self.workers)
             self.start()
             self.held = stack.pop_all()
 

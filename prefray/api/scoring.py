@@ -11,33 +11,39 @@ from typing import Any
 import numpy as np
 
 from prefray.api.role import Role, Rows, usable
-from prefray.config import ConfigLike, load_config
-from prefray.data.pairs import Logps, Pair
+from prefray.backends.base import PolicySpec
+from prefray.config import ConfigLike, load_config, with_own_loss
+from prefray.data.groups import Group, Scores
+from prefray.data.pairs import Pair, batch_of
 from prefray.data.prepare import Preparer
 from prefray.driver.exports import export_model
 from prefray.driver.online.weight_sync import WeightSync
-from prefray.driver.reference_group import load_frozen, score_shared
+from prefray.driver.reference_group import ReferenceGroup
 from prefray.driver.signals import deferred
 from prefray.driver.trainer_group import TrainerGroup
 from prefray.errors import PrefrayError
 from prefray.losses import LossFunction
+from prefray.model.objective import PairObjective
 from prefray.noise.model import NoiseModel
 from prefray.spec.models import locate_reference, refuse_other_vocabulary, saved_model
 from prefray.storage import folder_at
 
 
 class ScoringRole(Role):
+    """A role whose model gives the log-probabilities of replies."""
+
     def tokenise(self, rows: Rows) -> list[Pair]:
         """The usable pairs in rows of any form that `prefray.train` reads."""
         return list(usable(self.preparer, rows))
 
-    def score(self, pairs: Sequence[Pair]) -> Logps:
+    def score(self, pairs: Sequence[Pair]) -> Scores:
         """A row for each pair: the chosen reply's log-probability, then the rejected one's."""
         self.refuse_unfit(pairs)
-        return self.scores(pairs) if pairs else np.zeros((0, 2), np.float32)
+        batch = batch_of(pairs)
+        return self.scores(batch.groups)[batch.places] if pairs else np.zeros((0, 2), np.float32)
 
     @abstractmethod
-    def scores(self, pairs: Sequence[Pair]) -> Logps: ...
+    def scores(self, groups: Sequence[Group]) -> Scores: ...
 
     def refuse_unfit(self, pairs: Sequence[Pair]) -> None:
         self.refuse_closed()
@@ -58,18 +64,21 @@ class Trainer(ScoringRole):
 
     def __init__(self, config: ConfigLike, *, loss: LossFunction | None = None) -> None:
         self.loss = loss
-        super().__init__(load_config(config).with_own_loss(loss))
+        super().__init__(with_own_loss(load_config(config), loss))
 
     def start(self) -> None:
-        source = (self.model, self.precision, self.max_length, self.config, self.loss)
-        self.ranks, self.noise = TrainerGroup(self.workers, *source), NoiseModel(self.config, None)
+        config = self.config
+        self.objective = PairObjective(config.loss, self.loss)
+        self.noise = NoiseModel(config.loss, config.noise, config.train.batch_size)
+        policy = PolicySpec.of(config, self.model, self.precision, self.max_length)
+        self.ranks = TrainerGroup(self.workers, policy, self.objective)
         self.ranks.prepare(longest_pair=2 * self.max_length)
 
     @deferred()
     def step(
         self,
         pairs: Sequence[Pair],
-        reference: Logps | None = None,
+        reference: Scores | None = None,
         learning_rate: float | None = None,
     ) -> dict[str, Any]:
         """Make one update, by default at `train.learning_rate`, and return its metrics."""
@@ -85,13 +94,15 @@ class Trainer(ScoringRole):
         rate = self.config.train.learning_rate if learning_rate is None else learning_rate
         if not 0 <= rate < math.inf:
             raise PrefrayError(f"the learning rate should be 0 or more, not {rate}")
-        indices = np.full(len(pairs), -1)
-        update = self.ranks.step(pairs, reference, rate, self.noise.guide(indices, pairs))
-        return update.metrics | self.noise.observe(indices, pairs, update.margins)
+        indices, batch = np.full(len(pairs), -1), batch_of(pairs)
+        reference = np.asarray(reference, np.float32)
+        update = self.ranks.step(batch, reference, rate, self.noise.guide(indices, batch))
+        margins = self.objective.margins(batch, update.scores, reference)
+        return update.metrics | self.noise.observe(indices, batch, margins)
 
     @deferred()
-    def scores(self, pairs: Sequence[Pair]) -> Logps:
-        return self.ranks.score(pairs)
+    def scores(self, groups: Sequence[Group]) -> Scores:
+        return self.ranks.score(groups)
 
     @deferred()
     def export(self, folder: str | PathLike[str]) -> None:
@@ -109,6 +120,7 @@ class Reference(ScoringRole):
     name = "reference"
 
     def start(self) -> None:
+        self.group = ReferenceGroup(self.workers)
         self.load(None)
 
     def load(self, model: str | PathLike[str] | None) -> None:
@@ -120,7 +132,8 @@ class Reference(ScoringRole):
             else:
                 found = locate_reference(self.config, self.model) or self.model
             refuse_other_vocabulary(found, self.model)
-            load_frozen(self.workers, found, self.config, self.max_length)
+            self.group.load(found, self.precision, self.max_length)
+            self.group.prepare(self.config.trainer)
 
-    def scores(self, pairs: Sequence[Pair]) -> Logps:
-        return score_shared(self.workers, pairs)
+    def scores(self, groups: Sequence[Group]) -> Scores:
+        return self.group.score(groups).by_reply()

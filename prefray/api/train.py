@@ -1,4 +1,4 @@
-"""A whole run: prepare the job, claim the output, train."""
+"""A whole run: prepare it, open its output, and train."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from prefray.cluster.connect import has_cluster
-from prefray.config import ConfigLike, load_config
+from prefray.config import ConfigLike, load_config, with_own_loss
 from prefray.console import say
 from prefray.driver.context import Callback
 from prefray.driver.exports import model_damage
@@ -59,22 +59,22 @@ def train(
         PrefrayError: For bad input, with a message that names the cause.
     """
     started = time.monotonic()
-    settings = load_config(config).with_own_loss(loss)
+    settings = with_own_loss(load_config(config), loss)
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
         raise PrefrayError("callbacks should be a list of functions")
     # On a cluster it is the nodes that need it, and they say so themselves.
     if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
         raise needs_extra("deepspeed", "trainer.backend: deepspeed")
     prepare = partial(prepare_run, train_data=train_data, eval_data=eval_data, judge=judge)
-    with open_run(settings, prepare, partial(contents, loss=loss)) as claim:
-        spec, output = claim.spec, claim.output
+    with open_run(settings, prepare, partial(contents, loss=loss)) as run:
+        spec, output = run.spec, run.output
         online = spec.config.online
         opaque = loss is not None or bool(online and is_opaque(online.judge, judge))
         if summary := finished(output, spec, opaque):
             say(f"The run in {output.name} is already finished")
         else:
             supervisor = Supervisor(spec, output, loss, callbacks, started)
-            identity = claim.record()
+            identity = run.record()
             say("Starting Ray and loading the models")
             place = (identity, output.folder, output.local, supervisor.state.step)
             with tracking(spec.config, *place) as trackers:

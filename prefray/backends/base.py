@@ -4,13 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prefray.config import Config
-from prefray.data.pairs import Pair
+from prefray.config import Config, LoraConfig, TrainConfig, TrainerConfig
+from prefray.data.groups import Group
 from prefray.model import attention, lora
 from prefray.model.load import DTYPES, Precision, mapped
 from prefray.model.memory import TokenBytes, estimate_token_bytes, state_bytes
@@ -23,29 +24,40 @@ from prefray.storage import Folder
 
 @dataclass(frozen=True)
 class PolicySpec:
-    """What a back end is built from."""
+    """The model to train, and the settings by which a trainer holds and updates it."""
 
     source: ModelSource
     precision: Precision
     max_length: int
-    config: Config
+    lora: LoraConfig | None
+    trainer: TrainerConfig
+    train: TrainConfig
+    seed: int
+    is_online: bool
+
+    @classmethod
+    def of(cls, config: Config, source: ModelSource, precision: Precision, max_length: int) -> Self:
+        sections = config.model.lora, config.trainer, config.train
+        return cls(source, precision, max_length, *sections, config.seed, bool(config.online))
 
     def adapted(self, model: PreTrainedModel) -> PreTrainedModel:
-        lora.adapt(model, self.source, self.config.model.lora, self.config.seed)
-        if self.source.adapter and (self.merges or self.config.online):
+        lora.adapt(model, self.source, self.lora, self.seed)
+        if self.source.adapter and (self.merges or self.is_online):
             refuse_unmergeable(model)
         return model
 
     @property
     def merges(self) -> bool:
-        return bool(self.config.model.lora and self.config.model.lora.merge)
+        return bool(self.lora and self.lora.merge)
 
     def coming_bytes(self, model: PreTrainedModel) -> int:
-        return state_bytes(model, self.config.trainer, DTYPES[self.precision].itemsize).coming
+        return state_bytes(model, self.trainer, DTYPES[self.precision].itemsize).coming
 
 
 @dataclass(frozen=True)
 class OptimizerStep:
+    """How to turn the gradient that has been summed into one update."""
+
     learning_rate: float
     divisor: float
     """The update's gradient is the sum over all packs of all ranks, divided by this."""
@@ -59,7 +71,7 @@ class OptimizerStep:
 
 
 class Backend(ABC):
-    """With several ranks, each makes the same calls in the same order."""
+    """Holds, updates and saves the weights. With several ranks, each makes the same calls."""
 
     model: PreTrainedModel
     scorer: Scorer
@@ -72,7 +84,7 @@ class Backend(ABC):
     def token_bytes(self) -> TokenBytes: ...
 
     @abstractmethod
-    def forward(self, pairs: Sequence[Pair]) -> Tensor: ...
+    def forward(self, groups: Sequence[Group]) -> Tensor: ...
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -120,8 +132,8 @@ class ShardedRoot(nn.Module):
             self.scorer = PackedScorer(self.model, chunks_head=chunks_head)
         return self.scorer
 
-    def forward(self, pairs: Sequence[Pair]) -> Tensor:
-        return self.scorer(pairs)
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        return self.scorer(groups)
 
 
 def make_adamw(weights: Iterable[tuple[Tensor, int]], weight_decay: float) -> torch.optim.AdamW:

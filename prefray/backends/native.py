@@ -21,7 +21,7 @@ from prefray.backends.base import (
     make_adamw,
     set_step,
 )
-from prefray.data.pairs import Pair
+from prefray.data.groups import Group
 from prefray.model import lora
 from prefray.model.load import DTYPES, load, local_device, move_to_device
 from prefray.model.memory import TokenBytes, measure
@@ -33,6 +33,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TorchBackend(Backend):
+    """AdamW on fp32 master weights, saved with torch.distributed.checkpoint."""
+
     def __init__(self, masters: dict[str, Tensor], weight_decay: float, ranks: int) -> None:
         self.masters, self.ranks = masters, ranks
         # Adam steps on this rank's shards, which spares it DTensor's dispatch.
@@ -122,14 +124,14 @@ class SingleProcess(TorchBackend):
                 masters[name] = master
                 self.copies.append((working, master))
         self.scorer, self.why_plain = choose_scorer(self.model, policy.max_length)
-        super().__init__(masters, policy.config.train.weight_decay, ranks=1)
+        super().__init__(masters, policy.train.weight_decay, ranks=1)
         self.coming_bytes = policy.coming_bytes(self.model)
 
     def token_bytes(self) -> TokenBytes:
         return measure(self.scorer)
 
-    def forward(self, pairs: Sequence[Pair]) -> Tensor:
-        return self.scorer(pairs)
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        return self.scorer(groups)
 
     def zero_grad(self) -> None:
         for master in self.masters.values():
@@ -145,6 +147,8 @@ class SingleProcess(TorchBackend):
 
 
 class Fsdp(TorchBackend):
+    """Shards each layer over the ranks with FSDP2."""
+
     def __init__(self, policy: PolicySpec) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # Slow to import.
 
@@ -159,14 +163,14 @@ class Fsdp(TorchBackend):
         self.scorer = self.root.make_scorer(chunks_head=True)
         self.weights = dict(self.model.named_parameters())
         masters: dict[str, Tensor] = {n: w for n, w in self.weights.items() if w.requires_grad}
-        super().__init__(masters, policy.config.train.weight_decay, ranks)
+        super().__init__(masters, policy.train.weight_decay, ranks)
         self.coming_bytes = self.root.coming_bytes + self.root.gathered_bytes
 
     def token_bytes(self) -> TokenBytes:
         return self.root.token_bytes
 
-    def forward(self, pairs: Sequence[Pair]) -> Tensor:
-        return self.root(pairs)
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        return self.root(groups)
 
     def whole(self, name: str) -> Tensor:
         weight: Any = self.weights[name]

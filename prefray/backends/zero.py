@@ -21,7 +21,7 @@ from prefray.backends.base import (
     make_adamw,
     set_step,
 )
-from prefray.data.pairs import Pair
+from prefray.data.groups import Group
 from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import DTYPES, local_device, move_to_device
 from prefray.model.memory import TokenBytes
@@ -48,7 +48,7 @@ def import_deepspeed() -> Any:
 
 
 def settings(policy: PolicySpec) -> dict[str, Any]:
-    trainer = policy.config.trainer
+    trainer = policy.trainer
     on_gpu = local_device().type == "cuda"
     # As DeepSpeed would by default. A CPU has no second stream to communicate on.
     overlaps = on_gpu and trainer.zero_stage == 3
@@ -71,6 +71,8 @@ def settings(policy: PolicySpec) -> dict[str, Any]:
 
 
 class Zero(Backend):
+    """Shards the optimizer's state, and by stage also gradients and weights, with DeepSpeed."""
+
     def __init__(self, policy: PolicySpec) -> None:
         self.deepspeed = deepspeed = import_deepspeed()
         deepspeed.init_distributed(dist_init_required=False)
@@ -89,7 +91,7 @@ class Zero(Backend):
             self.model.enable_input_require_grads()  # Or, under LoRA, the first is freed too soon.
         self.adamw = make_adamw(
             ((weight, value.ndim) for weight, value in exact.items()),
-            policy.config.train.weight_decay,
+            policy.train.weight_decay,
         )
         self.engine = deepspeed.initialize(model=self.root, optimizer=self.adamw, config=config)[0]
         self.adamw.register_step_pre_hook(self.before_adam)
@@ -105,8 +107,8 @@ class Zero(Backend):
         logits = 2 * config.vocab_size * self.model.dtype.itemsize if self.stage == 3 else 0
         return needs._replace(recomputed=needs.recomputed + logits)
 
-    def forward(self, pairs: Sequence[Pair]) -> Tensor:
-        return self.engine(pairs)
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        return self.engine(groups)
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss)

@@ -69,12 +69,14 @@ def gather[T](calls: Sequence[Pending[T]]) -> list[T]:
 
 
 class Actor[R]:
-    """Calls return at once, and run in the order in which they were made."""
+    """A handle on one actor. Calls return at once, and run in the order in which they were made."""
 
     def __init__(self, name: str, timeout: float, env: dict[str, str], /, **options: Any) -> None:
         self.name, self.timeout = name, timeout
         host: Any = ray.remote(ActorHost)
-        self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote()
+        self.handle = host.options(runtime_env={"env_vars": ALLOCATOR | env}, **options).remote(
+            name
+        )
         # As a call, since Ray logs and shows an actor's `runtime_env`.
         if not constants.HF_HUB_DISABLE_IMPLICIT_TOKEN and (token := get_token()):
             self.run(log_in, token)
@@ -85,10 +87,10 @@ class Actor[R]:
         return self.send(encode(run, function, *args, **kwargs), max(self.timeout, START_SECONDS))
 
     def create[**P](
-        self, role: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+        self, kind: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> Pending[None]:
         """This has no time limit, because it may include a long download."""
-        return self.send(encode(create, role, *args, **kwargs), math.inf)
+        return self.send(encode(create, kind, *args, **kwargs), math.inf)
 
     def call[**P, T](
         self, method: Callable[Concatenate[R, P], T], /, *args: P.args, **kwargs: P.kwargs

@@ -1,9 +1,9 @@
-"""Place a job's roles on the cluster, and start a team of actors for each."""
+"""Place a run's roles on the cluster, and start a group of workers for each."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from prefray.cluster.layout import lay_out
 from prefray.cluster.nodes import live_nodes, possible_nodes
@@ -11,7 +11,7 @@ from prefray.cluster.place import in_order, place
 from prefray.cluster.request import RoleNeeds
 from prefray.cluster.reservation import rooms_left
 from prefray.cluster.worker_group import WorkerGroup
-from prefray.config import Config
+from prefray.config.schema import ClusterConfig, Config
 from prefray.console import say
 from prefray.errors import ActorLost, PrefrayError
 from prefray.model.load import Precision
@@ -31,39 +31,36 @@ def role_needs(config: Config) -> list[RoleNeeds]:
     return found
 
 
-def precision_for(config: Config, workers: WorkerGroup[Any]) -> Precision:
-    if config.model.precision != "auto":
-        return config.model.precision
+def precision_for(asked: Precision | Literal["auto"], workers: WorkerGroup[Any]) -> Precision:
+    if asked != "auto":
+        return asked
     return "bf16" if all(location.precision == "bf16" for location in workers.locations) else "fp32"
 
 
 class Placement:
-    """The placement of a job's roles, from which each role's team is started."""
+    """Where a run's roles fit, and what starts each role's workers there."""
 
-    def __init__(self, config: Config, on_gpus: Collection[str] = ()) -> None:
+    def __init__(self, needs: Sequence[RoleNeeds], config: ClusterConfig) -> None:
         """Waits, if the config allows it, until the cluster has nodes enough for all roles."""
         self.config, possible = config, possible_nodes()
-        wanted = [
-            replace(needs, requires_gpu=needs.role in on_gpus) for needs in role_needs(config)
-        ]
-        deadline, told = time.monotonic() + (config.cluster.wait or 0), False
+        deadline, told = time.monotonic() + (config.wait or 0), False
         while True:
             self.nodes = live_nodes()
-            requests, shortfall = place(wanted, possible or self.nodes)
+            requests, shortfall = place(needs, possible or self.nodes)
             if not shortfall:
                 break
             if possible or time.monotonic() >= deadline:
                 advice = "" if possible else ". If more nodes are on their way, raise cluster.wait"
                 raise PrefrayError(shortfall + advice)
             if not told:
-                say(f"Waiting up to {config.cluster.wait:g} s for nodes, since {shortfall}")
+                say(f"Waiting up to {config.wait:g} s for nodes, since {shortfall}")
                 told = True
             time.sleep(1)
         self.requests = {request.needs.role: request for request in requests}
         self.autoscales = bool(possible)
         self.wait: float = WAIT_FOR_NODES if possible else WAIT_FOR_BUSY
-        if config.cluster.wait is not None:
-            self.wait = config.cluster.wait
+        if config.wait is not None:
+            self.wait = config.wait
 
     def reserve_no_cpus(self) -> None:
         """Leave room for more roles, unless it takes a request to avoid a node with no CPUs."""
@@ -72,7 +69,7 @@ class Placement:
                 self.requests[role] = replace(request, cpus=request.needs.settings.cpus or 0)
 
     def can_keep(self, workers: WorkerGroup[Any]) -> bool:
-        """Whether a team from an earlier placement leaves room for the other roles of this one."""
+        """Whether workers from an earlier placement leave room for the other roles of this one."""
         others = in_order(
             [request for role, request in self.requests.items() if role != workers.name]
         )
@@ -80,12 +77,12 @@ class Placement:
         return fit and workers.request.gpus == self.requests[workers.name].gpus
 
     def start(self, role: str) -> WorkerGroup[Any]:
-        """The caller releases the team, which is a context manager."""
+        """The caller releases the group, which is a context manager."""
         if role not in self.requests:
             raise PrefrayError(f"this config has no {role}")
         try:
             plan = list(self.requests.values())
-            return WorkerGroup(self.requests[role], self.wait, self.config.cluster.timeout, plan)
+            return WorkerGroup(self.requests[role], self.wait, self.config.timeout, plan)
         except PrefrayError as error:
             if len(live_nodes()) < len(self.nodes):  # Ray takes a while to notice a dead one.
                 raise ActorLost("a node was lost while the roles were being placed") from error

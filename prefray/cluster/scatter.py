@@ -1,26 +1,25 @@
-"""Share a list of work among a team's actors, and time it."""
+"""Share a list of work among actors, and time it."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from prefray.cluster.actor import gather
-from prefray.cluster.worker_group import WorkerGroup
+from prefray.cluster.actor import Actor, gather
 
 
 class ScatteredCall[T]:
-    """The calls are made at once, so they keep their place among the team's other calls."""
+    """Each actor gets a share of the items. The calls are made at once, ahead of any later ones."""
 
     seconds = 0.0
     """How long the slowest actor worked, once the result is in."""
 
     def __init__[R, Item](
         self,
-        workers: WorkerGroup[R],
+        actors: Sequence[Actor[R]],
         work: Callable[[R, list[Item]], Iterable[T]],
         items: Sequence[Item],
     ) -> None:
-        actors = workers.actors[: len(items)]
+        actors = actors[: len(items)]
         self.count = len(items)
         self.calls = [
             actor.call(timed, work, list(items[index :: len(actors)]))
@@ -36,6 +35,6 @@ class ScatteredCall[T]:
         return results
 
 
-def timed[R, Item, T](role: R, work: Callable[[R, Item], T], items: Item) -> tuple[T, float]:
+def timed[R, Item, T](worker: R, work: Callable[[R, Item], T], items: Item) -> tuple[T, float]:
     started = time.perf_counter()
-    return work(role, items), time.perf_counter() - started
+    return work(worker, items), time.perf_counter() - started

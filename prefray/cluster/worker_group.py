@@ -60,7 +60,7 @@ class WorkerGroup[R]:
     ) -> None:
         """Returns once the resources are reserved, while the actors are still starting.
 
-        `plan` has the requests of all the job's roles, this one among them.
+        `plan` has the requests of all the run's roles, this one among them.
         """
         self.request, self.name = request, request.needs.role
         self.actors: list[Actor[R]] = []
@@ -82,11 +82,11 @@ class WorkerGroup[R]:
             self.actors.append(
                 Actor(self.name, timeout, hidden, scheduling_strategy=strategy, **options)
             )
-        self.located = [actor.run(location, self.name) for actor in self.actors]
+        self.locating = [actor.run(location, self.name) for actor in self.actors]
 
     @cached_property
     def locations(self) -> list[ActorLocation]:
-        locations = gather(self.located)
+        locations = gather(self.locating)
         crowds = Counter(location.node for location in locations)
         for actor, location in zip(self.actors, locations, strict=True):
             own = self.request.needs.settings.cpus or location.device == "cuda"
@@ -118,10 +118,10 @@ class WorkerGroup[R]:
                 )
 
     def create[**P](
-        self, role: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+        self, kind: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> list[Pending[None]]:
         self.locations  # noqa: B018 (threads are set first)
-        return [actor.create(role, *args, **kwargs) for actor in self.actors]
+        return [actor.create(kind, *args, **kwargs) for actor in self.actors]
 
     def call[**P, T](
         self, method: Callable[Concatenate[R, P], T], /, *args: P.args, **kwargs: P.kwargs

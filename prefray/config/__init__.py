@@ -2,7 +2,7 @@
 
 from prefray.config.base import RoleConfig
 from prefray.config.data import Columns, DataConfig, DataSource
-from prefray.config.load import ConfigLike, load_config
+from prefray.config.load import ConfigLike, load_config, with_own_loss
 from prefray.config.loss import LossConfig
 from prefray.config.schema import Config, LoraConfig, TrainConfig, TrainerConfig
 
@@ -18,4 +18,5 @@ __all__ = [
     "TrainConfig",
     "TrainerConfig",
     "load_config",
+    "with_own_loss",
 ]

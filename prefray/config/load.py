@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from prefray.config.schema import Config
 from prefray.errors import PrefrayError, explained
+from prefray.losses import LOSSES, LossFunction
 
 type ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 MAX_BYTES = 1 << 20
@@ -54,6 +55,17 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
     except ValidationError as error:
         problems = {describe(problem) for problem in error.errors()}
         raise PrefrayError("; ".join(sorted(problems))) from None
+
+
+def with_own_loss(config: Config, function: LossFunction | None) -> Config:
+    """The config for a user's own loss, which the `auto` recipe must not alter."""
+    if function is None:
+        return config
+    if not callable(function):
+        raise PrefrayError("loss= takes a function; to choose a loss by name, set loss.type")
+    if LOSSES[config.loss.type].log_of_mean:
+        raise PrefrayError(f"{config.loss.type} is not a sum over pairs, as a custom loss is")
+    return load_config(config, ["loss.type=dpo"]) if LOSSES[config.loss.type].adaptive else config
 
 
 def read(path: Path) -> dict[str, Any]:

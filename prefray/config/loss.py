@@ -10,6 +10,8 @@ from prefray.losses import LOSSES
 
 
 class LossConfig(Section):
+    """Which loss to train with, and its constants."""
+
     type: str = "auto"
     """`auto`, `dpo`, `cdpo`, `ipo`, `rdpo`, `drdpo`, `hinge` or `simpo`."""
     beta: PositiveFloat = 0.1
@@ -64,6 +66,8 @@ class LossConfig(Section):
 
 
 class NoiseConfig(Section):
+    """How to treat and measure wrong labels."""
+
     correct_length_bias: bool = False
     """Learn the labels' taste for length apart from the policy, which then need not share it."""
     folds: Annotated[int, Field(ge=2, le=20)] = 3

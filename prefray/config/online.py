@@ -49,6 +49,8 @@ def as_written(value: object) -> object:
 
 
 class JudgeConfig(RoleConfig):
+    """Who says which reply is better."""
+
     type: Literal["function", "classifier", "llm"] = "function"
     """Python code, a sequence-classification model, or a model behind an OpenAI-compatible URL."""
     path: Name | None = None
@@ -141,6 +143,8 @@ class GenerationConfig(RoleConfig):
 
 
 class OnlineConfig(GenerationConfig):
+    """How the policy's own replies become pairs to train on."""
+
     samples: Annotated[int, Field(ge=2, le=64)] = 4
     """Replies to each prompt."""
     pairs: Literal["best_worst", "all"] = "best_worst"

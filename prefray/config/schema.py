@@ -16,8 +16,7 @@ from prefray.config.base import Name, RoleConfig, Section
 from prefray.config.data import DataConfig
 from prefray.config.loss import LossConfig, NoiseConfig
 from prefray.config.online import GenerationConfig, OnlineConfig
-from prefray.errors import PrefrayError
-from prefray.losses import LOSSES, LossFunction
+from prefray.losses import LOSSES
 
 
 class LoraConfig(Section):
@@ -57,6 +56,9 @@ class TrainConfig(Section):
 
     batch_size: PositiveInt = 32
     """Pairs an update, over all workers. An epoch's last batch may be smaller."""
+    batch_unit: Literal["pair", "row"] = "pair"
+    """With `row`, a batch has all the pairs of `train.batch_size` rows, so a row with many
+    replies is scored once an epoch."""
     epochs: PositiveInt | None = None
     """1 by default; unlimited if only `train.max_steps` is set."""
     max_steps: PositiveInt | None = None
@@ -109,6 +111,9 @@ class TrainerConfig(RoleConfig):
     only by rounding."""
     recompute: bool | None = None
     """Recompute activations going backward; by default, if memory is short."""
+    compile: bool = True
+    """On a GPU, compile the layers of the trainer and the reference. That takes a minute or two,
+    which a short run may not win back."""
 
     @model_validator(mode="after")
     def fit_the_backend(self) -> Self:
@@ -194,21 +199,11 @@ class Config(Section):
             raise ValueError(f"reference has no effect: {self.loss.type} uses none")
         if self.reference.revision and not self.reference.name:
             raise ValueError("reference.revision has no effect without reference.name")
+        if self.online and self.train.batch_unit == "row":
+            raise ValueError("train.batch_unit has no effect: an online batch has whole prompts")
         if self.online and self.eval.win_rate:
             raise ValueError("eval.win_rate has no effect: an online run uses its online section")
         return self
-
-    def with_own_loss(self, function: LossFunction | None) -> Self:
-        """The `auto` recipe must not alter a user's loss."""
-        if function is None:
-            return self
-        if not callable(function):
-            raise PrefrayError("loss= takes a function; to choose a loss by name, set loss.type")
-        if LOSSES[self.loss.type].log_of_mean:
-            raise PrefrayError(f"{self.loss.type} is not a sum over pairs, as a custom loss is")
-        if not LOSSES[self.loss.type].adaptive:
-            return self
-        return self.model_copy(update={"loss": self.loss.model_copy(update={"type": "dpo"})})
 
     @property
     def uses_reference(self) -> bool:

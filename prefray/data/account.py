@@ -1,6 +1,7 @@
 """Account for every row: what was skipped, cut, tied or repeated, and what the pairs look like."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,11 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from prefray.data.conversation import LEFT_OUT, REWRITTEN
-from prefray.data.pairs import Pair, Reply
+from prefray.data.convert import key
+from prefray.data.groups import Reply
+from prefray.data.pairs import Pair
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Input
-from prefray.data.table import key
 from prefray.data.votes import votes
 from prefray.errors import PrefrayError, name_rows
 
@@ -32,9 +34,10 @@ REMEDIES = {
 
 def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     pairs, table = read.pairs, read.pairs.table
+    causes, all_rows = table.pairs["skipped"], table.column("row", np.arange(len(table)))
     skipped = {
-        reason: table["row"].filter(pc.equal(table["skipped"], reason)).to_numpy()
-        for reason in table["skipped"].drop_null().unique().to_pylist()
+        reason: all_rows.filter(pc.equal(causes, reason)).to_numpy()
+        for reason in causes.drop_null().unique().to_pylist()
     }
     rows = pairs.column("row")
     kept = {reason: rows[mask] for reason, mask in remarks(pairs).items() if mask.any()}
@@ -47,9 +50,7 @@ def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
         "pairs": len(pairs),
         "rows_lost": total - len(np.unique(rows)),
         "files": read.files,
-        "forms": (pairs.table["form"].take(pairs.lines) if len(pairs) else table["form"])
-        .unique()
-        .to_pylist(),
+        "forms": (pairs.arrow("form") if pairs else table.lines["form"]).unique().to_pylist(),
         "skipped": {reason: len(found) for reason, found in skipped.items()},
         "kept": {reason: len(found) for reason, found in kept.items()},
         "row_numbers": {
@@ -64,11 +65,11 @@ def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
 
 def remarks(pairs: PairSet) -> dict[str, NDArray[np.bool_]]:
     """What is worth knowing about pairs that are trained on."""
-    found, noted = votes(pairs), pairs.table["remarks"].take(pairs.lines).fill_null("")
+    found, noted = votes(pairs), pairs.arrow("remarks").fill_null("")
     kinds = {kind for lines in noted.unique().to_pylist() for kind in lines.splitlines()}
     return {
         "older turns dropped": pairs.column("prompt_cut"),
-        "reply cut": pairs.column("reply_cut"),
+        "reply cut": pairs.column("chosen_cut") | pairs.column("rejected_cut"),
         "empty prompt": pairs.column("prompt_key") == key([]),
         "tie": found.leanings == 0,
         "duplicate": ~found.first & ~found.disputed,
@@ -117,6 +118,26 @@ def reasons(report: dict[str, Any], kind: str) -> list[str]:
     """A line for each reason of a kind, `skipped` or `kept`."""
     rows = report["row_numbers"]
     return [f"{why}: {count} ({name_rows(rows[why], 8)})" for why, count in report[kind].items()]
+
+
+def data_lines(report: dict[str, Any]) -> Iterator[str]:
+    unit = report["unit"]
+    parts = [("Data", report, unit), ("Evaluation data", report["eval"], unit)]
+    for title, part, items in [*parts, ("Offline data", report.get("offline"), "pairs")]:
+        if part:
+            forms = "; ".join(part["forms"])
+            yield f"{title}: {part['pairs']:,} usable {items} from {part['rows']:,} rows ({forms})"
+            if len(part["files"]) > 1:
+                yield f"  read: {', '.join(file['name'] for file in part['files']):.500}"
+            yield from (f"  skipped, {reason}" for reason in reasons(part, "skipped"))
+            yield from (f"  kept, {reason}" for reason in reasons(part, "kept"))
+    if report["eval_pairs"]:
+        yield (
+            f"{report['train_pairs']:,} {unit} to train on and {report['eval_pairs']:,} to evaluate"
+            f" on, of which {report['eval_overlap']:,} have a prompt that is trained on"
+        )
+    if len(report["pairs_per_epoch"]) > 1:
+        yield f"Pairs an epoch, by source: {', '.join(map(str, report['pairs_per_epoch']))}"
 
 
 def refuse_losses(report: dict[str, Any], max_skipped: float, model_limits: bool = False) -> None:

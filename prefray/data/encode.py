@@ -6,7 +6,7 @@ import re
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from prefray.data.pairs import Ids, shared_length
+from prefray.data.groups import Ids, shared_length
 from prefray.data.render import BREAK
 
 LAST_WORD_GAP = re.compile(r".*[a-z]( )[a-zA-Z]", re.DOTALL)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefray.data.messages import REASONING, REASONING_KEYS, Arguments, Message
-from prefray.data.preference import Preference
+from prefray.data.preference import TextGroup
 
 THINKING_ON = {"enable_thinking": True, "thinking": True}
 
@@ -33,12 +33,12 @@ class Format:
         return turn
 
 
-def formats(preference: Preference) -> Iterator[Format]:
-    """Those that make a difference to this pair, the most usual first."""
+def formats(group: TextGroup) -> Iterator[Format]:
+    """Those that make a difference to this group, the most usual first."""
     yield Format()
-    replies = preference.chosen + preference.rejected
+    replies = list(itertools.chain.from_iterable(group.replies))
     reasons = any(turn.get(REASONING) or "</think>" in turn["content"] for turn in replies)
-    calls = any("tool_calls" in turn for turn in preference.prompt + replies)
+    calls = any("tool_calls" in turn for turn in group.prompt + replies)
     choices = (sorted({False, matters}) for matters in (True, reasons, calls))
     yield from itertools.starmap(Format, itertools.islice(itertools.product(*choices), 1, None))
 

@@ -5,39 +5,30 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from prefray.config import Config
-from prefray.data.pairset import Indices, PairSet
+from prefray.config import DataSource, TrainConfig
+from prefray.data.groups import Indices
+from prefray.data.pairset import PairSet
 from prefray.errors import PrefrayError
 
 
-class Order:
-    """Which pairs each update trains on."""
+class Mixture:
+    """Draws each epoch's items from their sources, by the sources' weights."""
 
-    def __init__(self, pairs: PairSet, config: Config) -> None:
-        self.seed, self.shuffle = config.seed, config.data.shuffle
-        self.batch_size = config.train.batch_size
-        self.steps_per_epoch = -(-len(pairs) // self.batch_size)
-        epochs, max_steps = config.train.epochs, config.train.max_steps
-        self.steps = min(filter(None, [max_steps, epochs and epochs * self.steps_per_epoch]))
-        self.pools = [np.arange(len(pairs))]
-        self.quotas = [len(pairs)]
-        if weights := [source.weight for source in config.data.train if source.weight]:
-            sources = pairs.column("source")
-            self.pools = [np.flatnonzero(sources == index) for index in range(len(weights))]
-            self.quotas = apportion(len(pairs), weights)
-            for source, pool, quota in zip(config.data.train, self.pools, self.quotas, strict=True):
+    def __init__(
+        self, origins: Indices, sources: Sequence[DataSource], seed: int, shuffle: bool
+    ) -> None:
+        """`origins` has the index of each item's source."""
+        self.seed, self.shuffle = seed, shuffle
+        self.pools = [np.arange(len(origins))]
+        self.quotas = [len(origins)]
+        if weights := [source.weight for source in sources if source.weight]:
+            self.pools = [np.flatnonzero(origins == index) for index in range(len(weights))]
+            self.quotas = apportion(len(origins), weights)
+            for source, pool, quota in zip(sources, self.pools, self.quotas, strict=True):
                 if not len(pool):
                     raise PrefrayError(f"{source.path} has a weight, and no pair to train on")
                 if not quota:
                     raise PrefrayError(f"the weight of {source.path} is too small to draw a pair")
-
-    def __iter__(self) -> Iterator[Indices]:
-        batches = (
-            epoch[start : start + self.batch_size]
-            for epoch in map(self.epoch, itertools.count())
-            for start in range(0, len(epoch), self.batch_size)
-        )
-        return itertools.islice(batches, self.steps)
 
     def epoch(self, number: int) -> Indices:
         """Each source's quota, taken from where its last one ended, and spread evenly."""
@@ -57,10 +48,37 @@ class Order:
         return np.concatenate(passes)[skip : skip + quota]
 
 
+class Order:
+    """Says which pairs each update trains on."""
+
+    def __init__(self, mixture: Mixture, edges: Indices, size: int, train: TrainConfig) -> None:
+        """A batch has `size` of the mixture's items. Item i is pairs `edges[i]:edges[i + 1]`."""
+        self.mixture, self.edges, self.size = mixture, edges, size
+        items = len(edges) - 1
+        self.pairs_per_batch = round(size * int(edges[-1]) / items)
+        self.steps_per_epoch = -(-items // size)
+        limits = [train.max_steps, train.epochs and train.epochs * self.steps_per_epoch]
+        self.steps = min(filter(None, limits))
+
+    def __iter__(self) -> Iterator[Indices]:
+        batches = (
+            np.concatenate([np.arange(*self.edges[item : item + 2]) for item in items])
+            for epoch in map(self.mixture.epoch, itertools.count())
+            for items in itertools.batched(epoch.tolist(), self.size)
+        )
+        return itertools.islice(batches, self.steps)
+
+
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
     edges = np.round(np.cumsum([0, *weights]) / sum(weights) * total).astype(int)
     return np.diff(edges).tolist()
 
 
-def in_order(pairs: PairSet, batch_size: int) -> list[Indices]:
-    return np.split(np.arange(len(pairs)), range(batch_size, len(pairs), batch_size))
+def row_edges(pairs: PairSet) -> Indices:
+    """Where each row's pairs start, and where the last row's end."""
+    return np.flatnonzero(np.diff(pairs.column("row"), prepend=-1, append=-1))
+
+
+def by_rows(pairs: PairSet, count: int) -> list[Indices]:
+    """All pairs in their order, in batches of whole rows, so that no reply is scored twice."""
+    return np.split(np.arange(len(pairs)), row_edges(pairs)[count:-1:count])

@@ -1,24 +1,11 @@
-"""Tokenised pairs: the records that pass between the driver and the roles."""
+"""A pair by itself, as the Python API gives it, and the way to a batch of groups and back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-type Ids = NDArray[np.int32]
-type Floats = NDArray[np.float64]
-type Logps = NDArray[np.float32]
-"""Summed log-probabilities, a row for each pair: the chosen reply's, then the rejected one's."""
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """A reply's tokens, and which of them are scored."""
-
-    ids: Ids
-    scored: NDArray[np.bool_]
-    """False where a user or a tool speaks inside a reply of several turns."""
+from prefray.data.groups import Batch, Group, Ids, Reply
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,34 +28,33 @@ class Pair:
     @property
     def lengths(self) -> tuple[int, int]:
         """Scored tokens in each reply."""
-        return int(self.chosen.scored.sum()), int(self.rejected.scored.sum())
+        return self.chosen.length, self.rejected.length
 
 
-@dataclass(frozen=True, slots=True)
-class Family:
-    """The pairs of one row and prompt. Each reply is there once, however many pairs use it."""
-
-    prompt: Ids
-    replies: list[Reply]
-    members: dict[int, list[int]]
-    """For each pair's index in its batch, the places of its two replies in `replies`."""
-
-
-def families(pairs: Sequence[Pair]) -> list[Family]:
-    found: dict[tuple[int, bytes], tuple[Family, dict[bytes, int]]] = {}
-    for index, pair in enumerate(pairs):
-        new: tuple[Family, dict[bytes, int]] = Family(pair.prompt, [], {}), {}
-        family, places = found.setdefault((pair.row, pair.prompt.tobytes()), new)
+def batch_of(pairs: Sequence[Pair]) -> Batch:
+    """The pairs of one row and prompt become one group, which has each of their replies once."""
+    found: dict[tuple[int, bytes], tuple[Pair, dict[bytes, Reply]]] = {}
+    keys = []
+    for pair in pairs:
+        group = pair.row, pair.prompt.tobytes()
+        replies = found.setdefault(group, (pair, {}))[1]
         for reply in pair.replies:
-            place = places.setdefault(reply.ids.tobytes() + reply.scored.tobytes(), len(places))
-            if place == len(family.replies):
-                family.replies.append(reply)
-            family.members.setdefault(index, []).append(place)
-    return [family for family, _ in found.values()]
+            keys.append((group, key := reply.ids.tobytes() + reply.scored.tobytes()))
+            replies.setdefault(key, reply)
+    distinct = ((group, key) for group, (_, replies) in found.items() for key in replies)
+    numbers = {key: number for number, key in enumerate(distinct)}
+    return Batch(
+        [Group(first.row, first.prompt, list(own.values())) for first, own in found.values()],
+        np.array([numbers[key] for key in keys], np.int64).reshape(-1, 2),
+        np.array([pair.label for pair in pairs], np.float64),
+        np.array([pair.weight for pair in pairs], np.float64),
+    )
 
 
-def shared_length(first: Ids, second: Ids) -> int:
-    """How many tokens two sequences begin with in common."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
+def pairs_in(batch: Batch) -> list[Pair]:
+    pairs = []
+    facts = (batch.places.tolist(), batch.labels.tolist(), batch.weights.tolist())
+    for (first, second), label, weight in zip(*facts, strict=True):
+        (group, chosen), (_, rejected) = batch.replies[first], batch.replies[second]
+        pairs.append(Pair(group.row, group.prompt, chosen, rejected, label, weight))
+    return pairs

@@ -1,63 +1,82 @@
-"""A set of usable pairs, read from memory-mapped tables as they are asked for."""
+"""A set of usable pairs, read from a memory-mapped token table as they are asked for."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from prefray.data.pairs import Pair, Reply
-
-type Indices = NDArray[np.int64]
+from prefray.data.groups import Batch, Group, Indices
+from prefray.data.pairs import Pair, pairs_in
+from prefray.data.table import TokenTable
 
 
 @dataclass(frozen=True, eq=False)
 class PairSet:
-    """Some of the usable pairs of a table."""
+    """Some of the usable pairs of a token table."""
 
-    table: pa.Table
-    """As data/table.py writes it, with rows numbered over all sources, and a `source` column."""
-    lines: Indices
-    """The table's lines that are in this set."""
+    table: TokenTable
+    """With rows numbered over all sources, and a `source` column."""
+    numbers: Indices
+    """The table's pairs that are in this set."""
 
     def __len__(self) -> int:
-        return len(self.lines)
+        return len(self.numbers)
 
     def __iter__(self) -> Iterator[Pair]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Pair:
-        line = int(self.lines[index])
+        return self.take([index])[0]
 
-        def cell(name: str) -> Any:
-            return self.table[name][line]
+    @cached_property
+    def parts(self) -> Indices:
+        """For each pair, the table's numbers of its prompt, chosen reply and rejected reply."""
+        return self.table.part_numbers(self.numbers)
 
-        ids = cell("ids").values.to_numpy()
-        start, middle = cell("prompt_length").as_py(), cell("chosen_length").as_py()
-        replies = ids[start:]
-        scored = np.ones(len(replies), bool)
-        scored[cell("unscored").values.to_numpy()] = False
-        return Pair(
-            row=cell("row").as_py(),
-            prompt=ids[:start],
-            chosen=Reply(replies[:middle], scored[:middle]),
-            rejected=Reply(replies[middle:], scored[middle:]),
-            label=cell("label").as_py(),
-            weight=cell("weight").as_py(),
-        )
+    @cached_property
+    def facts(self) -> list[NDArray[Any]]:
+        return [self.column(name) for name in ("row", "label", "weight")]
+
+    def batch(self, indices: Iterable[int]) -> Batch:
+        """These pairs as groups, in which each reply is read once."""
+        indices = np.fromiter(indices, np.int64)
+        parts, (rows, labels, weights) = self.parts[indices], (x[indices] for x in self.facts)
+        found: dict[tuple[int, int], dict[int, None]] = {}
+        for row, (prompt, *replies) in zip(rows.tolist(), parts.tolist(), strict=True):
+            found.setdefault((row, prompt), {}).update(dict.fromkeys(replies))
+        numbers = {part: n for n, part in enumerate(p for own in found.values() for p in own)}
+        groups = [
+            Group(row, self.table.ids(prompt), list(map(self.table.reply, replies)))
+            for (row, prompt), replies in found.items()
+        ]
+        places = np.array([numbers[part] for part in parts[:, 1:].ravel().tolist()], np.int64)
+        return Batch(groups, places.reshape(-1, 2), labels, weights)
 
     def take(self, indices: Iterable[int]) -> list[Pair]:
-        return [self[index] for index in indices]
+        return pairs_in(self.batch(indices))
+
+    def arrow(self, name: str) -> pa.ChunkedArray:
+        return self.table.column(name, self.numbers)
 
     def column(self, name: str) -> NDArray[Any]:
-        return self.table[name].take(self.lines).to_numpy()
+        return self.arrow(name).to_numpy()
+
+    def cell(self, name: str, index: int) -> Any:
+        return self.table.column(name, self.numbers[[index]])[0].as_py()
 
     def where(self, mask: NDArray[np.bool_]) -> "PairSet":
-        return replace(self, lines=self.lines[mask])
+        return replace(self, numbers=self.numbers[mask])
 
     def tokens(self) -> NDArray[np.int32]:
         """Each pair's size, with its prompt once."""
         replies = self.column("chosen_length") + self.column("rejected_length")
         return self.column("prompt_length") + replies
+
+    def longest_row(self) -> int:
+        """The most tokens of a prompt with one reply."""
+        replies = np.maximum(self.column("chosen_length"), self.column("rejected_length"))
+        return int(np.max(self.column("prompt_length") + replies))

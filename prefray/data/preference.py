@@ -45,6 +45,16 @@ class Preference:
         return self if label == self.label else replace(self, label=label)
 
 
+@dataclass(frozen=True, eq=False)
+class TextGroup:
+    """A prompt and the replies that a row gives to it, as messages."""
+
+    prompt: list[Message]
+    replies: list[list[Message]]
+    chat: bool
+    template_options: dict[str, Any]
+
+
 def preference(prompt: Text | None, chosen: Text, rejected: Text, *, chat: bool) -> Preference:
     """Without a prompt, or with one that the replies repeat, the replies hold the conversation."""
     if isinstance(chosen, list) or isinstance(rejected, list) or isinstance(prompt, list):

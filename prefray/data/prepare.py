@@ -15,12 +15,13 @@ import transformers
 from transformers import PreTrainedTokenizerBase
 
 from prefray.config import Columns, DataConfig, DataSource
+from prefray.data.convert import write_table
 from prefray.data.digest import text_digest
 from prefray.data.pairset import PairSet
 from prefray.data.recognise import Recogniser
 from prefray.data.sources import Part, files_of, find, from_python
 from prefray.data.store import stored_table
-from prefray.data.table import write_table
+from prefray.data.table import TokenTable, flattened
 from prefray.data.tokenise import Tokeniser
 
 
@@ -61,15 +62,16 @@ class Preparer:
         tables, files, first_row = [], [], 0
         for index, part, columns in parts:
             table = self.table(part, columns, strings_as_chat=False)
-            if pc.count_distinct(table["strings_as_chat"]).as_py() > 1:  # One file, one reading.
+            readings = pc.count_distinct(flattened(table, "pairs")["strings_as_chat"]).as_py()
+            if readings > 1:  # One file, one reading.
                 table = self.table(part, columns, strings_as_chat=True)
             count = table["row"][-1].as_py() + 1 if len(table) else 0
             table = table.set_column(0, "row", pc.add(table["row"], first_row))
             tables.append(table.append_column("source", pa.repeat(index, len(table))))
             files.append({"name": part.name, "first_row": first_row, "rows": count})
             first_row += count
-        table = pa.concat_tables(tables)
-        return Input(PairSet(table, np.flatnonzero(table["skipped"].is_null())), files)
+        tokens = TokenTable(pa.concat_tables(tables))
+        return Input(PairSet(tokens, tokens.usable()), files)
 
     def other_files(self, purpose: str) -> list[Part]:
         """Those that belong to the other purpose, where a folder or a pattern takes in both."""

@@ -17,24 +17,24 @@ import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
 from prefray.config import Columns, DataConfig
+from prefray.data.convert import Entry, Raw, batched, line, located, raw_rows
 from prefray.data.digest import text_digest
 from prefray.data.fields import BadRow
 from prefray.data.forms import Candidate, Form, Row, prompt_of, scored
+from prefray.data.groups import Ids
 from prefray.data.messages import Message
-from prefray.data.pairs import Ids, Reply
 from prefray.data.pairset import PairSet
 from prefray.data.parallel import parallel_map
-from prefray.data.preference import Preference, Unusable
+from prefray.data.pieces import Piece, Tokenised
+from prefray.data.preference import Preference, TextGroup, Unusable
 from prefray.data.prepare import Preparer
 from prefray.data.recognise import PROMPTS_ALONE, Recogniser
 from prefray.data.sources import Part
 from prefray.data.store import stored_table
-from prefray.data.table import SCHEMA, Entry, Raw, batched, line, located, raw_rows
+from prefray.data.table import SCHEMA
 from prefray.data.text import readable
-from prefray.data.tokenise import Tokenised
 
-PROMPT_SCHEMA = SCHEMA.append(pa.field("record", pa.string()))
-NO_REPLY = Reply(np.zeros(0, np.int32), np.zeros(0, bool))
+NO_REPLY = Piece(np.zeros(0, np.int32), np.zeros(0, bool))
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +59,8 @@ class Prompt:
 
 
 def prompt_at(prompts: PairSet, index: int) -> Prompt:
-    pair, record = prompts[index], prompts.table["record"][int(prompts.lines[index])]
-    return Prompt(pair.row, pair.prompt, **json.loads(record.as_py()))
+    pair = prompts[index]
+    return Prompt(pair.row, pair.prompt, **json.loads(prompts.cell("record", index)))
 
 
 def alone(row: Row, _: Columns) -> Iterator[Candidate]:
@@ -121,13 +121,13 @@ class PromptPreparer(Preparer):
 
     def write(self, part: Part, recogniser: Recogniser, path: Path) -> None:
         convert = partial(self.converted, part.name, recogniser)
-        with pa.ipc.new_file(path, PROMPT_SCHEMA) as writer:
+        with pa.ipc.new_file(path, SCHEMA) as writer:
             for table in parallel_map(convert, batched(raw_rows(part, recogniser))):
                 writer.write_table(table)
 
     def converted(self, name: str, recogniser: Recogniser, rows: list[Raw]) -> pa.Table:
         lines = [self.line(name, recogniser, raw) for raw in rows]
-        return pa.Table.from_pylist(lines, PROMPT_SCHEMA)
+        return pa.Table.from_pylist(lines, SCHEMA)
 
     def line(self, name: str, recogniser: Recogniser, raw: Raw) -> dict[str, Any]:
         try:
@@ -140,25 +140,26 @@ class PromptPreparer(Preparer):
             found = replace(found, chosen=[], rejected=[], label=1.0, remarks=())
             tokenised = self.fitted(found)
         except Unusable as reason:
-            return line(Entry(raw.row, form, reason), reason)
+            return line(Entry(raw.row, form, [reason]), [reason])
         record = {
             "messages": found.prompt,
             "chat": found.chat,
             "template_options": found.template_options,
             "source": {str(column): value for column, value in raw.value.items()},
         }
-        entry = Entry(raw.row, form, found)
-        return line(entry, tokenised) | {"record": json.dumps(record, default=str)}
+        entry = Entry(raw.row, form, [found])
+        return line(entry, [tokenised]) | {"record": json.dumps(record, default=str)}
 
     def fitted(self, found: Preference) -> Tokenised:
         """Drop the oldest exchanges until a reply has room, as offline training does."""
         tokeniser, turns = self.tokeniser, found.prompt
         if not any(turn["content"].strip() for turn in turns):
             raise Unusable("empty prompt")
-        ids = tokeniser.prompt_ids(found, turns)
+        group = TextGroup(turns, [], found.chat, found.template_options)
+        ids = tokeniser.prompt_ids(group, turns)
         if len(ids) > self.allowed:
-            turns = tokeniser.latest_turns(found, self.allowed)
-            ids = tokeniser.prompt_ids(found, turns)
+            turns = tokeniser.latest_turns(group, self.allowed)
+            ids = tokeniser.prompt_ids(group, turns)
         if len(ids) >= tokeniser.max_length:
             raise Unusable("prompt too long")
-        return Tokenised(ids, NO_REPLY, NO_REPLY, prompt_cut=turns is not found.prompt)
+        return Tokenised(Piece.of_prompt(ids, cut=turns is not found.prompt), NO_REPLY, NO_REPLY)

@@ -1,4 +1,4 @@
-"""From a preference to the text that the model reads, and which parts of it are scored."""
+"""From a group's messages to the text that the model reads, and which parts of it are scored."""
 
 import datetime
 import itertools
@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from prefray.data.conversation import LEFT_OUT, Conversation, Span, require_shown
 from prefray.data.formats import Format, formats
 from prefray.data.messages import REASONING, Arguments, Message
-from prefray.data.preference import Preference, Unusable
+from prefray.data.preference import TextGroup, Unusable
 from prefray.data.shown import calls_in, names, probe, shows, without_reasoning
 from prefray.data.template import ChatTemplate, any_of
 from prefray.errors import PrefrayError
@@ -36,7 +36,7 @@ class Rendering:
 
 @dataclass(frozen=True, slots=True)
 class Rendered:
-    """A pair as text."""
+    """A group as text."""
 
     prompt: str
     replies: list[Rendering]
@@ -54,7 +54,7 @@ class Fit:
 
 
 class Renderer:
-    """Writes pairs and prompts as text, or says why the chat template cannot."""
+    """Writes groups and prompts as text, or says why the chat template cannot."""
 
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, date: datetime.date | None = None
@@ -70,17 +70,14 @@ class Renderer:
         self.turn_end = self.template.turn_end
         self.fits: dict[str, Fit | str] = {}
 
-    def __call__(self, preference: Preference) -> Rendered:
-        given = preference.chosen, preference.rejected
-        chosen, rejected = (self.trimmed(reply, preference.chat) for reply in given)
-        rendered = self.rendered(replace(preference, chosen=chosen, rejected=rejected))
-        if len(chosen + rejected) == sum(map(len, given)):
-            return rendered
-        return replace(rendered, remarks=(*rendered.remarks, "turns after the reply dropped"))
-
-    def prompt(self, preference: Preference, turns: list[Message]) -> Rendered:
-        """The turns alone, opened for a reply."""
-        return self.rendered(replace(preference, prompt=turns, chosen=[], rejected=[]))
+    def __call__(self, group: TextGroup) -> Rendered:
+        """The replies must be `trimmed`. With none, it gives the prompt, opened for a reply."""
+        if not group.chat:
+            prompt = "".join(turn["content"] for turn in group.prompt)
+            return Rendered(prompt, [self.raw(prompt, reply) for reply in group.replies], False)
+        turns, *replies = (list(map(self.quote_turn, t)) for t in (group.prompt, *group.replies))
+        quoted = TextGroup(turns, replies, True, self.quote(group.template_options))
+        return first_usable(partial(self.chat, quoted), formats(quoted))
 
     def trimmed(self, reply: list[Message], chat: bool) -> list[Message]:
         """Up to the assistant's last turn, and without an end marker of its own."""
@@ -97,16 +94,6 @@ class Renderer:
             raise Unusable("empty reply")
         return reply
 
-    def rendered(self, preference: Preference) -> Rendered:
-        if not preference.chat:
-            prompt = "".join(turn["content"] for turn in preference.prompt)
-            return Rendered(prompt, [self.raw(prompt, r) for r in replies_of(preference)], False)
-        parts = {name: getattr(preference, name) for name in ("prompt", "chosen", "rejected")}
-        quoted: Any = {name: list(map(self.quote_turn, turns)) for name, turns in parts.items()}
-        options = self.quote(preference.template_options)
-        preference = replace(preference, template_options=options, **quoted)
-        return first_usable(partial(self.chat, preference), formats(preference))
-
     def raw(self, text: str, reply: list[Message]) -> Rendering:
         spans = []
         for turn in reply:
@@ -115,32 +102,32 @@ class Renderer:
             text += turn["content"]
         return Rendering(text + self.eos, [(a[1], b[0]) for a, b in itertools.pairwise(spans)])
 
-    def chat(self, preference: Preference, format: Format) -> Rendered:
-        fit, remarks = self.fit(preference, format), []
-        start, prompt = self.opened(preference, format)
+    def chat(self, group: TextGroup, format: Format) -> Rendered:
+        fit, remarks = self.fit(group, format), []
+        start, prompt = self.opened(group, format)
         if not fit.lists_tools:
-            turns = preference.prompt + preference.chosen + preference.rejected
-            if set(names(preference.template_options["tools"])) - set(names(calls_in(turns))):
+            turns = list(itertools.chain(group.prompt, *group.replies))
+            if set(names(group.template_options["tools"])) - set(names(calls_in(turns))):
                 raise Unusable(LEFT_OUT)
             remarks.append("tools called but not listed")
-        if not shows(prompt, [turn for turn in preference.prompt if turn["role"] == "assistant"]):
+        if not shows(prompt, [turn for turn in group.prompt if turn["role"] == "assistant"]):
             remarks.append("earlier reasoning dropped")
         replies = [
             first_usable(partial(self.reply, replace(start, reply=reply), prompt), ways)
-            for reply, ways in zip(replies_of(preference), fit.ways, strict=True)
+            for reply, ways in zip(group.replies, fit.ways, strict=True)
         ]
         return Rendered(prompt, replies, True, tuple(remarks))
 
-    def opened(self, preference: Preference, format: Format) -> tuple[Conversation, str]:
-        options = preference.template_options
-        start = Conversation(self.template, format, options, preference.prompt, [])
+    def opened(self, group: TextGroup, format: Format) -> tuple[Conversation, str]:
+        options = group.template_options
+        start = Conversation(self.template, format, options, group.prompt, [])
         prompt = start.upto(0, opened=True)
-        require_shown(prompt, list(map(without_reasoning, preference.prompt)))
+        require_shown(prompt, list(map(without_reasoning, group.prompt)))
         return start, prompt
 
-    def fit(self, preference: Preference, format: Format) -> Fit:
+    def fit(self, group: TextGroup, format: Format) -> Fit:
         """Rows of one shape share a probe, so most rows cost no further rendering."""
-        sample = probe(preference)
+        sample = probe(group)
         key = repr((sample, format))
         if key not in self.fits:
             if len(self.fits) == REMEMBERED_PROBES:
@@ -153,14 +140,16 @@ class Renderer:
             raise Unusable(fit)
         return fit
 
-    def probed(self, sample: Preference, format: Format) -> Fit:
+    def probed(self, sample: TextGroup, format: Format) -> Fit:
         start, prompt = self.opened(sample, format)
+        if "{'type': 'text'" in prompt:  # It takes no parts, and prints them as Python does.
+            raise Unusable(LEFT_OUT)
 
         def ways_from(reply: list[Message], way: Way) -> list[Way]:
             self.reply(replace(start, reply=reply), prompt, way)
             return list(WAYS[WAYS.index(way) :])
 
-        ways = [first_usable(partial(ways_from, reply), WAYS) for reply in replies_of(sample)]
+        ways = [first_usable(partial(ways_from, reply), WAYS) for reply in sample.replies]
         tools = names(sample.template_options.get("tools"))
         return Fit(all(name in prompt for name in tools), ways)
 
@@ -206,10 +195,6 @@ def first_usable[T, R](attempt: Callable[[T], R], choices: Iterable[T]) -> R:
         except Unusable as reason:
             reasons.append(str(reason))
     raise Unusable(reasons[0])
-
-
-def replies_of(preference: Preference) -> list[list[Message]]:
-    return [reply for reply in (preference.chosen, preference.rejected) if reply]
 
 
 def is_said(turn: Message) -> bool:

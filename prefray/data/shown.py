@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from prefray.data.messages import REASONING, TEXT_KEYS, Message
-from prefray.data.preference import Preference
+from prefray.data.preference import TextGroup
 
 LABEL = re.compile(r"probe\d+x")
 THINKING_TAG = re.compile(r"\A\s*<think>\s*")
@@ -19,7 +19,7 @@ SWITCHES = re.compile(r"/(?:no_think|think|system_override)")
 """Words of a system message that a template obeys, and does not print."""
 
 
-def probe(preference: Preference) -> Preference:
+def probe(group: TextGroup) -> TextGroup:
     labels = (f"probe{number}x" for number in itertools.count())
 
     def labelled(value: Any) -> Any:
@@ -40,12 +40,11 @@ def probe(preference: Preference) -> Preference:
             result["tool_calls"] = list(map(function, turn["tool_calls"]))
         return result
 
-    options = preference.template_options
+    options = group.template_options
     if options.get("tools"):
         options = options | {"tools": list(map(function, options["tools"]))}
-    parts = (preference.prompt, preference.chosen, preference.rejected)
-    prompt, chosen, rejected = (list(map(message, turns)) for turns in parts)
-    return Preference(prompt, chosen, rejected, chat=True, template_options=options)
+    prompt, *replies = (list(map(message, turns)) for turns in (group.prompt, *group.replies))
+    return TextGroup(prompt, replies, chat=True, template_options=options)
 
 
 def is_text(value: Any) -> bool:

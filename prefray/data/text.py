@@ -6,24 +6,21 @@ from typing import Any
 from prefray.data.messages import REASONING, Message
 from prefray.data.pairset import PairSet
 from prefray.data.preference import Preference, Text
+from prefray.data.table import SIDES
 
-PARTS = ("prompt", "chosen", "rejected")
 
-
-def written(preference: Preference) -> str:
-    """JSON of the simplest row that gives the same tokens."""
-    row: dict[str, Any] = {}
-    for part in PARTS:
-        turns = getattr(preference, part)
-        row[part] = turns if preference.chat else "".join(turn["content"] for turn in turns)
-    if preference.template_options:
-        row["chat_template_kwargs"] = preference.template_options
-    return json.dumps(row, default=str)
+def written(preference: Preference, side: str) -> str:
+    """JSON of a prompt or a reply, as the simplest row that gives the same tokens has it."""
+    turns = getattr(preference, side)
+    text = turns if preference.chat else "".join(turn["content"] for turn in turns)
+    options = preference.template_options if side == "prompt" else {}
+    return json.dumps([text, options], default=str)
 
 
 def row_of(pairs: PairSet, index: int) -> dict[str, Any]:
-    row: dict[str, Any] = json.loads(pairs.table["text"][int(pairs.lines[index])].as_py())
-    return row
+    parts = [json.loads(pairs.table.parts["text"][part].as_py()) for part in pairs.parts[index]]
+    row, options = {side: text for side, (text, _) in zip(SIDES, parts, strict=True)}, parts[0][1]
+    return row | {"chat_template_kwargs": options} if options else row
 
 
 def readable(text: Text) -> str:

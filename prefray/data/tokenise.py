@@ -1,31 +1,36 @@
-"""From preferences to token ids that fit the length limit, in batches."""
+"""From the preferences of rows to token ids that fit the length limit, in batches."""
 
 import bisect
 import datetime
 import itertools
+import pickle
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from prefray.data.encode import Encoder
+from prefray.data.groups import Ids, Reply, shared_length
 from prefray.data.messages import Message
-from prefray.data.pairs import Ids, Reply, shared_length
-from prefray.data.preference import Preference, Unusable
+from prefray.data.pieces import EncodedGroup, Piece, Tokenised
+from prefray.data.preference import Preference, TextGroup, Unusable
 from prefray.data.render import Rendered, Renderer
 
 
-@dataclass(frozen=True, slots=True)
-class Tokenised:
-    """A pair as token ids, and what was cut from it."""
+class TextPair(NamedTuple):
+    """Two of a group's replies, by their places in it."""
 
-    prompt: Ids
-    chosen: Reply
-    rejected: Reply
-    prompt_cut: bool = False
-    reply_cut: bool = False
+    group: TextGroup
+    chosen: int
+    rejected: int
     remarks: tuple[str, ...] = ()
+
+    def alone(self) -> "TextPair":
+        replies = [self.group.replies[self.chosen], self.group.replies[self.rejected]]
+        return TextPair(replace(self.group, replies=replies), 0, 1, self.remarks)
 
 
 class Tokeniser:
@@ -44,90 +49,129 @@ class Tokeniser:
         first = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
         self.empty_context = np.array([first], np.int32)
 
-    def __call__(self, preferences: Sequence[Preference | Unusable]) -> list[Tokenised | Unusable]:
-        results: list[Tokenised | Unusable] = []
-        for preference, whole in zip(preferences, self.whole(preferences), strict=True):
-            if isinstance(whole, Tokenised) and isinstance(preference, Preference):
-                whole = self.fit(preference, whole)
-            results.append(whole)
-        return results
+    def __call__(
+        self, rows: Sequence[Sequence[Preference | Unusable]]
+    ) -> list[list[Tokenised | Unusable]]:
+        """Each reply of a row is rendered and tokenised once, however many pairs use it."""
+        pairs = [pair for row in rows for pair in self.grouped(row)]
+        tokenised = self.whole(pairs, prompt_cut=False)
+        shorter = self.with_fewer_turns(pairs, tokenised)
+        for index, again in zip(shorter, self.whole([*shorter.values()], True), strict=True):
+            if isinstance(again, Tokenised):
+                tokenised[index] = again
+        fitted = (t.within(self.max_length) if isinstance(t, Tokenised) else t for t in tokenised)
+        return [list(itertools.islice(fitted, len(row))) for row in rows]
 
-    def whole(self, preferences: Sequence[Preference | Unusable]) -> list[Tokenised | Unusable]:
-        """Tokenise each prompt together with each reply, as the model would meet them."""
-        rendered = [self.rendered(preference) for preference in preferences]
-        usable = [item for item in rendered if isinstance(item, Rendered)]
-        ids = iter(self.encode.groups([list(texts_of(item)) for item in usable]))
-        return [
-            self.split(item, iter(next(ids))) if isinstance(item, Rendered) else item
-            for item in rendered
-        ]
+    def grouped(self, row: Sequence[Preference | Unusable]) -> Iterator[TextPair | Unusable]:
+        """Pickles serve as keys, since to `==` the arguments 1, 1.0 and true are the same."""
+        groups: dict[bytes, TextGroup] = {}
+        places: dict[tuple[TextGroup, bytes], int] = {}
 
-    def rendered(self, preference: Preference | Unusable) -> Rendered | Unusable:
+        def place(group: TextGroup, reply: list[Message]) -> int:
+            if (key := (group, pickle.dumps(reply))) not in places:
+                group.replies.append(self.render.trimmed(reply, group.chat))
+                places[key] = len(group.replies) - 1
+            return places[key]
+
+        for found in row:
+            if isinstance(found, Unusable):
+                yield found
+                continue
+            if (key := pickle.dumps((found.prompt, found.chat))) not in groups:
+                groups[key] = TextGroup(found.prompt, [], found.chat, found.template_options)
+            try:
+                sides = place(groups[key], found.chosen), place(groups[key], found.rejected)
+            except Unusable as reason:
+                yield reason
+                continue
+            dropped = any(
+                side[-1]["role"] != "assistant" for side in (found.chosen, found.rejected)
+            )
+            yield TextPair(groups[key], *sides, ("turns after the reply dropped",) * dropped)
+
+    def whole(
+        self, pairs: Sequence[TextPair | Unusable], prompt_cut: bool
+    ) -> list[Tokenised | Unusable]:
+        """Before the replies are cut to length."""
+        rendered = cache(self.rendered)
+
+        def renderable(pair: TextPair) -> TextPair | Unusable:
+            """A reply that the template cannot write must not cost the pairs of the others."""
+            if isinstance(rendered(pair.group), Unusable) and len(pair.group.replies) > 2:
+                pair = pair.alone()
+            return failure if isinstance(failure := rendered(pair.group), Unusable) else pair
+
+        pairs = [renderable(pair) if isinstance(pair, TextPair) else pair for pair in pairs]
+        found = {pair.group: rendered(pair.group) for pair in pairs if isinstance(pair, TextPair)}
+        texts = {group: text for group, text in found.items() if isinstance(text, Rendered)}
+        ids = self.encode.groups([list(texts_of(text)) for text in texts.values()])
+        encoded = {
+            group: self.encoded(text, iter(own), prompt_cut)
+            for (group, text), own in zip(texts.items(), ids, strict=True)
+        }
+
+        def cut_out(pair: TextPair) -> Tokenised | Unusable:
+            tokens = encoded[pair.group].pair(pair.chosen, pair.rejected)
+            if pair.remarks and isinstance(tokens, Tokenised):
+                return tokens._replace(remarks=tokens.remarks + pair.remarks)
+            return tokens
+
+        return [cut_out(pair) if isinstance(pair, TextPair) else pair for pair in pairs]
+
+    def rendered(self, group: TextGroup) -> Rendered | Unusable:
         try:
-            return preference if isinstance(preference, Unusable) else self.render(preference)
+            return self.render(group)
         except Unusable as reason:
             return reason
 
-    def split(self, rendered: Rendered, ids: Iterator[Ids]) -> Tokenised | Unusable:
-        """The context ends where either reply first changes a token, so both sides share it."""
-        prompt, sides = next(ids), []
+    def encoded(self, rendered: Rendered, ids: Iterator[Ids], prompt_cut: bool) -> EncodedGroup:
+        prompt, wholes = next(ids), []
         for rendering in rendered.replies:
             whole = next(ids)
             scored = np.ones(len(whole), bool)
             for _ in rendering.unscored:
                 scored[shared_length(next(ids), whole) : shared_length(next(ids), whole)] = False
-            sides.append((whole, scored))
-        end = min(shared_length(prompt, whole) for whole, _ in sides)
-        context = prompt[:end] if rendered.chat else self.led(prompt[:end])
-        chosen, rejected = (Reply(whole[end:], scored[end:]) for whole, scored in sides)
-        if not (chosen.scored.any() and rejected.scored.any()):
-            unscored = any(rendering.unscored for rendering in rendered.replies)
-            return Unusable("no scored token" if unscored else "empty reply")
-        if np.array_equal(chosen.ids, rejected.ids):
-            return Unusable("identical replies")
-        context = context if len(context) else self.empty_context
-        return Tokenised(context, chosen, rejected, remarks=rendered.remarks)
+            wholes.append(Reply(whole, scored))
 
-    def fit(self, preference: Preference, pair: Tokenised) -> Tokenised | Unusable:
-        """Drop the prompt's oldest turns until the replies have room, then cut their ends."""
-        longest = max(len(pair.chosen.ids), len(pair.rejected.ids))
-        if len(pair.prompt) + longest <= self.max_length:
-            return pair
-        allowed = self.max_length - min(longest, self.max_length // 2)
-        if len(pair.prompt) > allowed and (shorter := self.with_fewer_turns(preference, allowed)):
-            pair = shorter
-        room = self.max_length - len(pair.prompt)
-        if room < 1:
-            return Unusable("prompt too long")
-        chosen, rejected = (
-            Reply(r.ids[:room], r.scored[:room]) for r in (pair.chosen, pair.rejected)
-        )
-        if np.array_equal(chosen.ids, rejected.ids):
-            return Unusable("identical after cutting")
-        if not (chosen.scored.any() and rejected.scored.any()):
-            return Unusable("no scored token after cutting")
-        return replace(pair, chosen=chosen, rejected=rejected, reply_cut=longest > room)
+        def as_context(start: Ids) -> Piece:
+            context = start if rendered.chat else self.led(start)
+            return Piece.of_prompt(context if len(context) else self.empty_context, prompt_cut)
 
-    def with_fewer_turns(self, preference: Preference, allowed: int) -> Tokenised | None:
-        turns = self.latest_turns(preference, allowed)
-        if turns is preference.prompt:
-            return None
-        pair = self.whole([replace(preference, prompt=turns)])[0]
-        return replace(pair, prompt_cut=True) if isinstance(pair, Tokenised) else None
+        return EncodedGroup(prompt, wholes, as_context, rendered.remarks)
 
-    def latest_turns(self, preference: Preference, allowed: int) -> list[Message]:
+    def with_fewer_turns(
+        self, pairs: Sequence[TextPair | Unusable], tokenised: Sequence[Tokenised | Unusable]
+    ) -> dict[int, TextPair]:
+        """By index, the pairs whose prompts drop their oldest turns to make room for replies."""
+        latest = cache(self.latest_turns)
+        groups: dict[tuple[TextGroup, int], TextGroup] = {}
+        shorter = {}
+        for index, (pair, tokens) in enumerate(zip(pairs, tokenised, strict=True)):
+            if not (isinstance(pair, TextPair) and isinstance(tokens, Tokenised)):
+                continue
+            allowed = self.max_length - min(tokens.longest, self.max_length // 2)
+            if len(tokens.prompt.ids) <= allowed:
+                continue
+            if (turns := latest(pair.group, allowed)) is not pair.group.prompt:
+                new = replace(pair.group, prompt=turns)
+                shorter[index] = pair._replace(
+                    group=groups.setdefault((pair.group, len(turns)), new)
+                )
+        return shorter
+
+    def latest_turns(self, group: TextGroup, allowed: int) -> list[Message]:
         """Of a prompt that is too long: the system message, and the latest exchanges that fit.
 
         The last exchange always stays.
         """
-        turns = preference.prompt
+        turns = group.prompt
         system = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
         starts = [index for index, turn in enumerate(turns) if turn["role"] == "user"][1:]
         if not starts:
             return turns
 
         def fits(start: int) -> bool:
-            return len(self.prompt_ids(preference, system + turns[start:])) <= allowed
+            return len(self.prompt_ids(group, system + turns[start:])) <= allowed
 
         try:
             start = starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)]
@@ -135,9 +179,9 @@ class Tokeniser:
             return turns
         return system + turns[start:]
 
-    def prompt_ids(self, preference: Preference, turns: list[Message]) -> Ids:
-        ids = self.encode.texts([self.render.prompt(preference, turns).prompt])[0]
-        return ids if preference.chat else self.led(ids)
+    def prompt_ids(self, group: TextGroup, turns: list[Message]) -> Ids:
+        ids = self.encode.texts([self.render(replace(group, prompt=turns, replies=[])).prompt])[0]
+        return ids if group.chat else self.led(ids)
 
     def led(self, ids: Ids) -> Ids:
         has_lead = shared_length(self.lead, ids) == len(self.lead)
@@ -145,7 +189,7 @@ class Tokeniser:
 
 
 def texts_of(rendered: Rendered) -> Iterator[str]:
-    """What `Tokeniser.split` needs tokenised, in the order that it takes them."""
+    """What `Tokeniser.encoded` needs tokenised, in the order that it takes them."""
     yield rendered.prompt
     for rendering in rendered.replies:
         yield rendering.text

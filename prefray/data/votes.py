@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.data.pairset import Indices, PairSet
+from prefray.data.groups import Indices
+from prefray.data.pairset import PairSet
 
 
 class Votes(NamedTuple):

@@ -2,39 +2,44 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import transformers
 
+from prefray.backends.base import PolicySpec
 from prefray.cluster.actor import gather
 from prefray.cluster.place import in_order
-from prefray.cluster.placement import Placement, precision_for
+from prefray.cluster.placement import Placement, precision_for, role_needs
 from prefray.cluster.worker_group import WorkerGroup
 from prefray.console import say
 from prefray.data.digest import text_digest
 from prefray.driver.reference_group import ReferenceGroup
+from prefray.driver.reference_scores import Prefetcher
 from prefray.driver.score_cache import ScoreCache
 from prefray.driver.state import State
 from prefray.driver.trainer_group import TrainerGroup
-from prefray.losses import LossFunction
 from prefray.model.load import Precision
-from prefray.report.describe import location_line, setup_line
+from prefray.model.objective import Objective
+from prefray.report.describe import kernels_line, location_line, setup_line
 from prefray.rundir.checkpoints import Checkpoints
 from prefray.rundir.output import RECORD
+from prefray.spec.data import cache_folder
 from prefray.spec.run import RunSpec
+from prefray.workers.trainer import TrainerWorker
 
 
 class RunActors:
-    """The trainer outlives the loss of any other role, so that no update is lost with it."""
+    """Starts and holds a run's actors. The trainer outlives the loss of any other role."""
 
-    references: ReferenceGroup
+    prefetcher: Prefetcher
     roles: dict[str, WorkerGroup[Any]]
     setup: dict[str, Any]
     """How the run was set up, for summary.json."""
 
-    def __init__(self, spec: RunSpec, loss: LossFunction | None, checkpoints: Checkpoints) -> None:
-        self.spec, self.loss, self.checkpoints = spec, loss, checkpoints
+    def __init__(self, spec: RunSpec, objective: Objective, checkpoints: Checkpoints) -> None:
+        self.spec, self.objective, self.checkpoints = spec, objective, checkpoints
         self.held: TrainerGroup | None = None
         self.on_gpus: set[str] = set()
         """These roles wait for GPUs after a loss, and do not move to the CPU."""
@@ -43,6 +48,10 @@ class RunActors:
     def trainers(self) -> TrainerGroup:
         assert self.held
         return self.held
+
+    @property
+    def reference(self) -> ReferenceGroup | None:
+        return self.prefetcher.group
 
     def check(self) -> None:
         if self.held:
@@ -54,7 +63,9 @@ class RunActors:
 
     @contextmanager
     def started(self, state: State) -> Iterator[None]:
-        spec, placement = self.spec, Placement(self.spec.config, self.on_gpus)
+        spec, config = self.spec, self.spec.config
+        needs = [replace(n, requires_gpu=n.role in self.on_gpus) for n in role_needs(config)]
+        placement = Placement(needs, config.cluster)
         self.on_gpus = {role for role, request in placement.requests.items() if request.gpus}
         if self.held and not placement.can_keep(self.held.workers):
             self.checkpoints.save(state, self.held)  # Its place is needed, or has changed.
@@ -67,62 +78,72 @@ class RunActors:
                     self.roles[role] = placement.start(role)
                     stack.callback(self.release, role)
             trainer, fresh = self.roles["trainer"], self.held is None
-            precision = state.precision = state.precision or precision_for(spec.config, trainer)
+            precision = state.precision or precision_for(config.model.precision, trainer)
+            state.precision = precision
             if fresh:
-                held = TrainerGroup(
-                    trainer, spec.policy, precision, spec.longest_row, spec.config, self.loss
-                )
-                self.held = held
+                policy = PolicySpec.of(config, spec.models.policy, precision, spec.longest_row)
+                self.held = TrainerGroup(trainer, policy, self.objective)
             self.trainers.refuse_unseen(self.checkpoints.output.folder / RECORD)
             cache = stack.enter_context(closing(self.open_cache(precision)))
-            self.start_references(state, precision, cache)
+            self.start_reference(state, precision, cache)
             if fresh:
                 self.restore_trainer(state)
             assert state.plan
-            paths = {
-                "trainer": self.trainers.path,
-                "reference": self.references.prepare(state.plan),
-            }
+            paths = {"trainer": self.trainers.path}
+            if self.reference:
+                paths["reference"] = self.reference.prepare(config.trainer, state.plan)
+            running = {role: group for role, group in self.roles.items() if group.actors}
             self.setup = {
                 "device": trainer.locations[0].device,
                 "precision": precision,
-                "paths": {role: path for role, path in paths.items() if path},
+                "paths": paths,
                 "reference_pairs_to_score": state.missing,
-                "nodes": {
-                    n: [s.node for s in t.locations] for n, t in self.roles.items() if t.actors
-                },
+                "nodes": {role: [at.node for at in g.locations] for role, g in running.items()},
             }
-            say(*(location_line(n, t.locations) for n, t in self.roles.items() if t.actors))
+            say(*(location_line(role, group.locations) for role, group in running.items()))
             say(setup_line(self.setup, state.plan))
             yield
 
+    def note_kernels(self) -> None:
+        """Record and say what an update has really run, which shows only after one."""
+        if "attention" not in self.setup:
+            path = self.trainers.call(TrainerWorker.path)
+            self.setup |= {"attention": path.attention, "compiled_layers": path.compiled_layers}
+            if self.setup["device"] == "cuda":
+                say(kernels_line(path))
+
     def open_cache(self, precision: Precision) -> ScoreCache:
-        if not (self.spec.reference and self.spec.cache):
+        model, folder = self.spec.models.reference, cache_folder(self.spec.config.cache_dir)
+        if not (model and folder):
             return ScoreCache(None, "")
         device = self.roles["reference"].locations[0].device
-        scorer = text_digest(
-            self.spec.reference.digest, precision, device, transformers.__version__
-        )
-        return ScoreCache(self.spec.cache, scorer)
+        scorer = text_digest(model.digest, precision, device, transformers.__version__)
+        return ScoreCache(folder, scorer)
 
-    def start_references(self, state: State, precision: Precision, cache: ScoreCache) -> None:
-        spec, workers = self.spec, self.roles.get("reference")
-        on_cpu = self.roles["trainer"].locations[0].device == "cpu"
-        take_turns = bool(workers and on_cpu and workers.shares_device_with(self.roles["trainer"]))
-        self.references = ReferenceGroup(workers, cache, take_turns)
-        if spec.reference:
-            state.train.look_up([] if spec.config.online else spec.order, cache)
-            if state.eval:
-                state.eval.look_up([np.arange(len(state.eval.pairs))], cache)
-            self.release_idle(state)
-            self.references.load(spec.reference, precision, spec.longest_row)
+    def start_reference(self, state: State, precision: Precision, cache: ScoreCache) -> None:
+        spec, trainer = self.spec, self.roles["trainer"]
+        if not (model := spec.models.reference):
+            self.prefetcher = Prefetcher(None, cache, take_turns=False)
+            return
+        workers = self.roles["reference"]
+        take_turns = trainer.locations[0].device == "cpu" and workers.shares_device_with(trainer)
+        self.prefetcher = Prefetcher(ReferenceGroup(workers), cache, take_turns)
+        state.train.look_up([] if spec.config.online else spec.order, cache)
+        if state.eval:
+            state.eval.look_up([np.arange(len(state.eval.pairs))], cache)
+        self.release_idle(state)
+        if self.reference:
+            self.reference.load(model, precision, spec.longest_row)
 
     def release_idle(self, state: State) -> None:
-        if self.references.workers and not (state.missing or self.spec.config.online):
-            self.references.release()
+        """An offline run's reference has no more to do once every score is known."""
+        if self.reference and not (self.spec.config.online or state.missing):
+            self.reference.workers.release()
+            self.prefetcher.group = None
 
     def restore_trainer(self, state: State) -> None:
-        gather(self.references.loading)  # The plan goes by the memory that they leave.
+        if self.reference:
+            gather(self.reference.loading)  # The plan goes by the memory that it leaves.
         state.plan = self.trainers.prepare(self.spec.longest_pair, state.plan)
         if state.step:
             self.trainers.load(

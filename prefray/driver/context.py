@@ -1,4 +1,4 @@
-"""What the loop works with, from one start of the actors until the end or the next loss."""
+"""What the loop works with, from one start of the actors until the end or the next lost one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from prefray.driver.actors import RunActors
 from prefray.driver.signals import Signals
 from prefray.driver.state import State
-from prefray.model.objective import Objective
+from prefray.model.objective import PairObjective
 from prefray.report.progress import Progress
 from prefray.rundir.checkpoints import Checkpoints
 from prefray.rundir.output import Output
@@ -19,10 +19,12 @@ type Callback = Callable[[dict[str, Any]], object]
 
 @dataclass(frozen=True)
 class LoopContext:
+    """The parts of a run that the loop and its batch source use."""
+
     spec: RunSpec
     state: State
     actors: RunActors
-    objective: Objective
+    objective: PairObjective
     output: Output
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]

@@ -10,7 +10,6 @@ from prefray.errors import NeedsChange
 from prefray.errors.redact import redact_tree
 from prefray.report.card import model_card
 from prefray.rollout.batch import COUNTS
-from prefray.rundir.checkpoints import on_ranks
 from prefray.rundir.output import SUMMARY
 from prefray.storage import Folder, write_whole
 
@@ -38,7 +37,7 @@ def finish(context: LoopContext, source: BatchSource) -> dict[str, Any]:
             "setup": context.actors.setup | state.plan._asdict(),
         }
     )
-    export(context, "model", model_card(spec.config, spec.policy, summary))
+    export(context, "model", model_card(spec.config, spec.models.policy, summary))
     write_suspects(context)
     context.output.sync()
     context.output.write(SUMMARY, summary)
@@ -57,10 +56,10 @@ def export(context: LoopContext, name: str, card: str | None = None) -> Folder:
     """Write the model to a folder of the output. What the user has added there stays."""
     output, trainers = context.output, context.actors.trainers
     folder = output.folder / name
-    with exported(trainers, context.spec.tokenizer, folder) as partial, output.writing():
+    with exported(trainers, context.spec.models.tokenizer, folder) as partial, output.writing():
         if card:
             write_whole(partial / "README.md", card.encode())
         files = {f"{name}/{inner}": partial / inner for inner in config_last(partial)}
         old_weights = [f"{name}/{pattern}" for pattern in WEIGHTS]
-        output.written.install(name, files, on_ranks(trainers), old_weights)
+        output.written.install(name, files, trainers.digest_files, old_weights)
     return folder

@@ -6,7 +6,7 @@ import numpy as np
 
 from prefray.driver.context import LoopContext
 from prefray.driver.evaluate import evaluate_pairs
-from prefray.driver.reference_group import Batch
+from prefray.driver.reference_scores import ScoredBatch
 from prefray.driver.schedule import learning_rate
 from prefray.driver.source import BatchSource
 
@@ -18,6 +18,8 @@ def run_loop(context: LoopContext, source: BatchSource) -> None:
     while state.step < context.spec.steps and not state.stopped:
         context.signals.check()
         line = update(context, source, next(batches))
+        if line["pairs"]:
+            context.actors.note_kernels()
         conclude(context, source, line)
     context.signals.check()
     if state.evaluation is None:
@@ -28,20 +30,21 @@ def run_loop(context: LoopContext, source: BatchSource) -> None:
         state.evaluation = others | evaluate_pairs(context, state.eval, final=True)
 
 
-def update(context: LoopContext, source: BatchSource, batch: Batch) -> dict[str, Any]:
+def update(context: LoopContext, source: BatchSource, ready: ScoredBatch) -> dict[str, Any]:
     """The state changes only once the trainer has answered, and then all at once."""
-    spec, state, done = context.spec, context.state, None
+    spec, state, batch, done = context.spec, context.state, ready.batch, None
     measures: dict[str, Any] = {"loss": None}
-    if batch.pairs:
+    if batch:  # An online batch may have no pair.
         rate = learning_rate(spec.config.train, state.step, spec.steps)
-        guidance = state.noise.guide(batch.indices, batch.pairs)
-        done = context.actors.trainers.step(batch.pairs, batch.reference, rate, guidance)
-        measures = done.metrics | state.noise.observe(batch.indices, batch.pairs, done.margins)
+        guidance = state.noise.guide(ready.indices, batch)
+        done = context.actors.trainers.step(batch, ready.reference, rate, guidance)
+        margins = context.objective.margins(batch, done.scores, ready.reference)
+        measures = done.metrics | state.noise.observe(ready.indices, batch, margins)
         state.plan = done.plan
-    measures |= source.trained(batch, done)
+    measures |= source.trained(done)
     state.step, state.updates = state.step + 1, state.updates + bool(done)
-    state.pairs, state.seconds = state.pairs + len(batch.pairs), context.clock()
-    state.line = {"step": state.step, "time": state.seconds, "pairs": len(batch.pairs), **measures}
+    state.pairs, state.seconds = state.pairs + len(batch), context.clock()
+    state.line = {"step": state.step, "time": state.seconds, "pairs": len(batch), **measures}
     state.evaluation = None
     return state.line
 
@@ -49,10 +52,8 @@ def update(context: LoopContext, source: BatchSource, batch: Batch) -> dict[str,
 def conclude(context: LoopContext, source: BatchSource, line: dict[str, Any]) -> None:
     """Evaluate, log and save."""
     spec, state = context.spec, context.state
-    if (
-        state.step % (spec.config.eval.every or spec.steps_per_epoch) == 0
-        or state.step == spec.steps
-    ):
+    interval = spec.config.eval.every or spec.order.steps_per_epoch
+    if state.step % interval == 0 or state.step == spec.steps:
         state.evaluation = evaluate(context, source)
         line |= {f"eval/{name}": value for name, value in state.evaluation.items()}
     context.output.append("metrics.jsonl", [line])

@@ -6,16 +6,16 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import xxhash
 
 from prefray.console import say
-from prefray.data.pairs import Logps, Pair
+from prefray.data.groups import Group, Scores
 
-MAX_SCORES = 10_000_000  # Two a pair, and about 75 bytes each.
+MAX_SCORES = 10_000_000  # About 75 bytes each.
 SCHEMA = "CREATE TABLE IF NOT EXISTS scores (key BLOB UNIQUE NOT NULL, logp BLOB NOT NULL)"
+QUERY = "SELECT logp FROM scores WHERE key = ?"
 DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -40,38 +40,35 @@ class ScoreCache:
                 self.path.unlink(missing_ok=True)
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.database = sqlite3.connect(self.path, timeout=60)
-            self.database.text_factory = (
-                bytes  # Damage can turn a blob into text that is not UTF-8.
-            )
+            self.database.text_factory = bytes  # Damage can turn a blob into invalid text.
             self.database.execute(SCHEMA)
 
-    def keys(self, pair: Pair) -> Iterator[bytes]:
-        """One for each reply, so that a pair with its label flipped is found too."""
-        for reply in pair.replies:
-            sizes = np.array([len(pair.prompt), len(reply.ids)]).tobytes()
-            content = (pair.prompt.tobytes(), reply.ids.tobytes(), reply.scored.tobytes())
-            yield xxhash.xxh3_128_digest(b"".join((self.scorer, sizes, *content)))
+    def keys(self, groups: Sequence[Group]) -> Iterator[bytes]:
+        """One for each reply, so that it is found in whatever pair or group it comes again."""
+        for group in groups:
+            for reply in group.replies:
+                sizes = np.array([len(group.prompt), len(reply.ids)]).tobytes()
+                content = (group.prompt.tobytes(), reply.ids.tobytes(), reply.scored.tobytes())
+                yield xxhash.xxh3_128_digest(b"".join((self.scorer, sizes, *content)))
 
-    def get(self, pair: Pair) -> list[float] | None:
+    def get(self, groups: Sequence[Group]) -> Scores:
+        """Each reply's score, or NaN where the cache has none."""
+        scores = np.full(sum(len(group.replies) for group in groups), np.nan, np.float32)
         with self.optional():
-            if self.database:
-                query, keys = "SELECT logp FROM scores WHERE key = ?", list(self.keys(pair))
-                rows = [self.database.execute(query, [key]).fetchone() for key in keys]
-                found = [row and unpacked(key, row[0]) for key, row in zip(keys, rows, strict=True)]
-                return None if None in found else cast(list[float], found)
-        return None
+            for index, key in enumerate(self.keys(groups)):
+                if self.database and (row := self.database.execute(QUERY, [key]).fetchone()):
+                    scores[index] = unpacked(key, row[0])
+        return scores
 
-    def put(self, pairs: Sequence[Pair], logps: Logps) -> None:
+    def put(self, groups: Sequence[Group], logps: Scores) -> None:
         if not self.database:
             return
-        keys = (key for pair in pairs for key in self.keys(pair))
-        scores = zip(keys, logps.ravel().tolist(), strict=True)
+        scores = zip(self.keys(groups), logps.tolist(), strict=True)
         rows = [(key, packed(key, logp)) for key, logp in scores if math.isfinite(logp)]
         with self.optional(), self.database as transaction:
-            query = "SELECT logp FROM scores WHERE key = ?"
             for key, value in rows:
-                stored = transaction.execute(query, [key]).fetchone()
-                if not stored or unpacked(key, stored[0]) is None:
+                stored = transaction.execute(QUERY, [key]).fetchone()
+                if not stored or math.isnan(unpacked(key, stored[0])):
                     transaction.execute("INSERT OR REPLACE INTO scores VALUES (?, ?)", (key, value))
             oldest = "DELETE FROM scores WHERE rowid <= (SELECT max(rowid) FROM scores) - ?"
             transaction.execute(oldest, [MAX_SCORES])
@@ -101,8 +98,9 @@ def packed(key: bytes, logp: float) -> bytes:
     return value + xxhash.xxh3_64_digest(key + value)
 
 
-def unpacked(key: bytes, stored: object) -> float | None:
+def unpacked(key: bytes, stored: object) -> float:
+    """NaN if it fails its checksum."""
     if not (isinstance(stored, bytes) and len(stored) == 16):
-        return None
+        return math.nan
     logp: float = struct.unpack_from("<d", stored)[0]
-    return logp if stored == packed(key, logp) else None
+    return logp if stored == packed(key, logp) else math.nan

@@ -13,6 +13,8 @@ CHECKPOINT = "Stopping, with a checkpoint. To stop at once without one, press Ct
 
 
 class Signals:
+    """Notes the signals that come during a block, for `check` to raise where that is safe."""
+
     def __init__(self, notice: str = CHECKPOINT) -> None:
         self.notice = notice
         self.received: list[int] = []

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from prefray.driver.reference_group import ReferenceScores
+from prefray.config import TrainerConfig
+from prefray.driver.reference_scores import ReferenceScores
 from prefray.model.load import Precision
 from prefray.model.memory import MemoryPlan
 from prefray.noise.model import NoiseModel
@@ -40,9 +41,11 @@ class State:
         """By a callback."""
         self.source: dict[str, Any] = {}
         """The batch source's own: JSON values and arrays, in nested dicts."""
-        self.noise = NoiseModel(spec.config, None if spec.config.online else spec.train)
-        self.train = ReferenceScores(spec.train, bool(spec.reference))
-        self.eval = ReferenceScores(spec.eval, bool(spec.reference)) if spec.eval else None
+        config, pairs = spec.config, None if spec.config.online else spec.train
+        size = config.train.batch_size if config.online else spec.order.pairs_per_batch
+        self.noise = NoiseModel(config.loss, config.noise, size, pairs, config.train.max_steps)
+        self.train = ReferenceScores(spec.train, bool(spec.models.reference))
+        self.eval = ReferenceScores(spec.eval, bool(spec.models.reference)) if spec.eval else None
 
     @property
     def missing(self) -> int:
@@ -60,6 +63,7 @@ class State:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for name in PLAIN:
             setattr(self, name, saved[name])
+        self.trainer = TrainerConfig(**self.trainer).model_dump()  # With any newer settings.
         self.plan = MemoryPlan(*saved["plan"])
         for name, part in self.parts().items():
             part.load_state_dict(saved[name])

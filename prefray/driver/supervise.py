@@ -10,15 +10,16 @@ from prefray.driver.actors import RunActors
 from prefray.driver.context import Callback, LoopContext
 from prefray.driver.finish import export
 from prefray.driver.loop import run_loop
+from prefray.driver.online.cores import halve_cores
 from prefray.driver.online.sampler import Sampler
 from prefray.driver.online.source import OnlineSource
 from prefray.driver.signals import Signals
-from prefray.driver.source import BatchSource
+from prefray.driver.source import BatchSource, OfflineSource
 from prefray.driver.state import State
 from prefray.errors import ActorLost, MemoryKill, PrefrayError, UpdateRefused
 from prefray.losses import LossFunction
 from prefray.model.memory import MemoryPlan, OutOfMemory
-from prefray.model.objective import Objective
+from prefray.model.objective import PairObjective
 from prefray.report.describe import plan_words
 from prefray.report.progress import Progress
 from prefray.rundir.checkpoints import Checkpoints
@@ -39,9 +40,9 @@ class Supervisor:
     ) -> None:
         """`output` must be open, and have the run recorded before `run`."""
         self.spec, self.output, self.callbacks = spec, output, callbacks
-        self.objective = Objective(spec.config.loss, loss)
+        self.objective = PairObjective(spec.config.loss, loss)
         self.checkpoints = Checkpoints(output, spec.config.checkpoint.keep)
-        self.actors = RunActors(spec, loss, self.checkpoints)
+        self.actors = RunActors(spec, self.objective, self.checkpoints)
         self.state, self.restarts = self.restored(), 0
         self.started = (started or time.monotonic()) - self.state.seconds
 
@@ -120,10 +121,12 @@ class Supervisor:
 
 @contextmanager
 def open_source(context: LoopContext) -> Iterator[BatchSource]:
+    online = context.spec.config.online
+    if online and online.max_staleness:  # Before vLLM starts, which keeps the threads it finds.
+        halve_cores(context.actors.roles)
     if not context.spec.generation:
-        yield BatchSource(context)
+        yield OfflineSource(context, None)
         return
-    kind = OnlineSource if context.spec.config.online else Sampler
-    with closing(kind(context)) as source:
-        source.start()
-        yield source
+    with closing(Sampler(context)) as sampler:
+        sampler.start()
+        yield OnlineSource(context, online, sampler) if online else OfflineSource(context, sampler)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.driver.context import LoopContext
-from prefray.driver.evaluate import margins
-from prefray.driver.reference_group import ReferenceScores
+from prefray.driver.evaluate import policy_scores
+from prefray.driver.reference_scores import ReferenceScores
 from prefray.noise.estimate import root_mean_square
 from prefray.noise.suspects import suspects
 from prefray.report.suspects import write_lines
@@ -18,10 +18,10 @@ def write_suspects(context: LoopContext) -> None:
     noise, train = context.state.noise, context.state.train
     scaled = np.where(noise.visits > 0, noise.totals / np.maximum(noise.visits, 1), np.nan)
     if (early := noise.met & (noise.visits == 0)).any():
-        again = ReferenceScores(train.pairs.where(early), has_reference=False)
-        again.logps = train.logps[early]
-        found = margins(context, again, "Looking for suspects")
-        scaled[early] = in_line_with(scaled[noise.visits > 0], found)
+        again = ReferenceScores(train.pairs.where(early))
+        again.scores, again.known = train.scores, train.known
+        found = context.objective.compare(*policy_scores(context, again, "Looking for suspects"))
+        scaled[early] = in_line_with(scaled[noise.visits > 0], found.margin.numpy())
     ranked = suspects(train.pairs, scaled, noise.final_findings(), held_out=False)
     lines = (suspect.line() | {"set_aside": bool(noise.aside[suspect.index])} for suspect in ranked)
     with context.output.new_file("suspects.jsonl") as path:

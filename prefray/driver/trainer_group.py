@@ -7,18 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate
 
+from prefray.backends.base import PolicySpec
 from prefray.cluster.actor import Pending, gather
 from prefray.cluster.rendezvous import host_rendezvous, join_ranks
+from prefray.cluster.scatter import ScatteredCall
 from prefray.cluster.worker_group import WorkerGroup
-from prefray.config import Config
 from prefray.console import say
-from prefray.data.pairs import Logps, Pair
+from prefray.data.groups import Batch, Group, Scores
 from prefray.errors import ActorLost, UpdateRefused
-from prefray.losses import LossFunction
-from prefray.model.load import Precision
 from prefray.model.memory import MemoryPlan
-from prefray.model.objective import UNGUIDED, Guidance
-from prefray.model.source import ModelSource
+from prefray.model.objective import UNGUIDED, Guidance, Objective
+from prefray.rundir.ownership import digest_files
 from prefray.storage import Folder
 from prefray.workers.scoring import ScoringWorker
 from prefray.workers.trainer import TrainerWorker, Update
@@ -27,29 +26,25 @@ PING_SECONDS, STORAGE_PATIENCE = 60, 10
 
 
 class TrainerGroup:
+    """Sends each call to all of the trainer's ranks, and knows whether they are still in step."""
+
     def __init__(
-        self,
-        workers: WorkerGroup[TrainerWorker],
-        model: ModelSource,
-        precision: Precision,
-        max_length: int,
-        config: Config,
-        loss: LossFunction | None = None,
+        self, workers: WorkerGroup[TrainerWorker], policy: PolicySpec, objective: Objective
     ) -> None:
         """Returns while the model is still loading."""
-        self.workers, self.updates = workers, 0
-        self.is_distributed = config.trainer.is_distributed
+        self.workers, self.updates, self.config = workers, 0, policy.trainer
+        self.is_distributed = policy.trainer.is_distributed
         self.sound = False
         """Whether the weights are those after `updates`, with every rank free to save them."""
-        workers.refuse_unseen(model.folders, "the model")
+        workers.refuse_unseen(policy.source.folders, "the model")
         if self.is_distributed:
             rendezvous, ranks = workers.actors[0].run(host_rendezvous).result(), len(workers.actors)
             joining = [
-                actor.run(join_ranks, rendezvous, rank, ranks, config.cluster.timeout)
+                actor.run(join_ranks, rendezvous, rank, ranks, actor.timeout)
                 for rank, actor in enumerate(workers.actors)
             ]
             gather(joining)
-        self.loading = workers.create(TrainerWorker, model, precision, max_length, config, loss)
+        self.loading = workers.create(TrainerWorker, policy, objective)
 
     def prepare(self, longest_pair: int, plan: MemoryPlan | None = None) -> MemoryPlan:
         """Wait for the model. Follow `plan`, or else the one that suits the tightest rank."""
@@ -62,7 +57,7 @@ class TrainerGroup:
             plans = gather(self.workers.call(TrainerWorker.plan, longest_pair, sharers))
             recompute = any(plan.recompute for plan in plans)
             plan = MemoryPlan(min(plan.tokens_per_pack for plan in plans), recompute)
-        self.path = apply_plan(self.workers, plan)
+        self.path = apply_plan(self.workers, plan, self.config.compile)
         self.sound = True
         return plan
 
@@ -115,14 +110,21 @@ class TrainerGroup:
         return answer
 
     def step(
-        self, pairs: Sequence[Pair], reference: Logps, rate: float, guidance: Guidance = UNGUIDED
+        self, batch: Batch, reference: Scores, rate: float, guidance: Guidance = UNGUIDED
     ) -> Update:
-        update = self.call(TrainerWorker.step, pairs, reference, rate, guidance)
+        update = self.call(TrainerWorker.step, batch, reference, rate, guidance)
         self.updates += 1
         return update
 
-    def score(self, pairs: Sequence[Pair]) -> Logps:
-        return self.call(TrainerWorker.score, pairs)
+    def score(self, groups: Sequence[Group]) -> Scores:
+        return self.call(TrainerWorker.score, groups)
+
+    def save(self, folder: Folder) -> None:
+        self.store(TrainerWorker.save, folder)
+
+    def digest_files(self, paths: Sequence[Folder]) -> list[str]:
+        """Each rank reads a share, so that a large model does not pass through the driver."""
+        return ScatteredCall(self.workers.actors, digest_share, paths).result()
 
     def load(self, folder: Folder, updates: int, ranks: int) -> None:
         self.store(TrainerWorker.load, folder, updates, ranks)
@@ -132,12 +134,16 @@ class TrainerGroup:
         self.workers.refuse_unseen([output] if isinstance(output, Path) else [], "the output")
 
 
-def apply_plan(workers: WorkerGroup[Any], plan: MemoryPlan) -> str:
-    """Give a team the plan, so that the trainer and the reference form like packs.
+def digest_share(_: TrainerWorker, paths: list[Folder]) -> list[str]:
+    return digest_files(paths)
 
-    Returns the path that its model takes.
+
+def apply_plan(workers: WorkerGroup[Any], plan: MemoryPlan, compile: bool) -> str:
+    """Give workers the plan, so that the trainer and the reference form like packs.
+
+    Returns the path that their model takes.
     """
-    gather(workers.call(ScoringWorker.apply_plan, plan))
+    gather(workers.call(ScoringWorker.apply_plan, plan, compile))
     if reason := workers.actors[0].call(ScoringWorker.plain_path_reason).result():
         say(f"The {workers.name}'s model takes the slower plain path, because {reason}")
     return "plain" if reason else "fast"

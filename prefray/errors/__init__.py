@@ -23,7 +23,7 @@ class UpdateRefused(NeedsChange):
 
 
 class ActorLost(PrefrayError):
-    """An actor died or hung, through no fault of the job's. Building it again may help."""
+    """An actor died or hung, through no fault of the run's. Building it again may help."""
 
 
 class MemoryKill(ActorLost):

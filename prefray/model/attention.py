@@ -100,7 +100,7 @@ def has_flash(query: Tensor, value: Tensor) -> bool:
     return query.is_cuda and query.dtype == torch.bfloat16 and fits and is_ampere_or_later()
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_ampere_or_later() -> bool:
     return torch.cuda.get_device_capability() >= (8, 0)
 

@@ -51,6 +51,8 @@ class BlockedAttention(torch.autograd.Function):
 
 
 class Block(NamedTuple):
+    """One tile's queries, keys and values, and its attention weights."""
+
     rows: slice
     seen: slice
     query: Tensor
@@ -71,6 +73,8 @@ def blocks(
 
 
 class Tile(NamedTuple):
+    """Some consecutive queries, and the keys that they may see."""
+
     rows: slice
     seen: slice
     bias: Tensor

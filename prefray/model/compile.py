@@ -26,7 +26,8 @@ class Compiler:
         torch._dynamo.config.recompile_limit = 32
         # A backward pass that fails to compile must do so here, where there is a way out.
         torch._functorch.config.force_non_lazy_backward_lowering = True
-        torch._logging.set_logs(dynamo=logging.CRITICAL, inductor=logging.CRITICAL)
+        for part in ("dynamo", "inductor"):
+            logging.getLogger(f"torch._{part}").setLevel(logging.CRITICAL)
         warnings.filterwarnings("ignore", module=r"torch\._(inductor|dynamo)")
 
     def __call__[**P, T](

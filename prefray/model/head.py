@@ -71,3 +71,10 @@ class TargetLogps(torch.autograd.Function):
         for x, at, upstream, out in zip(*(part.split(ctx.rows) for part in parts), strict=True):
             out.copy_(x.softmax(1, torch.float32).mul_(-upstream).scatter_add_(1, at, upstream))
         return result, None
+
+
+def fusable_target_logps(logits: Tensor, targets: Tensor) -> Tensor:
+    """`TargetLogps`, written so that the compiler makes one pass over the logits each way."""
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    wide = logits.float()
+    return wide.where(is_target, 0).sum(1) - wide.logsumexp(1)

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from prefray.config import TrainerConfig
 from prefray.errors import ActorLost
-from prefray.model.probe import probe_pairs
+from prefray.model.probe import probe_groups
 from prefray.model.score import Scorer, decoder_layers
 
 LARGEST_PACK = {"cpu": 2048, "cuda": 16384}
@@ -22,6 +22,8 @@ USABLE = 0.7
 
 
 class MemoryPlan(NamedTuple):
+    """How much a forward pass takes on, and what it keeps for the backward pass."""
+
     tokens_per_pack: int
     recompute: bool
 
@@ -90,13 +92,13 @@ def measure(scorer: Scorer) -> TokenBytes:
         sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    pairs = probe_pairs(scorer.model, [(2, 16, 16)])
+    groups = probe_groups(scorer.model, [(2, 16, 16)])
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        scorer(pairs)
+        scorer(groups)
     for parameter in scorer.model.parameters():
         sizes.pop(parameter.untyped_storage().data_ptr(), None)
     width = scorer.model.dtype.itemsize
-    return token_bytes(scorer.model, sum(sizes.values()) / scorer.cost(pairs[0]), width)
+    return token_bytes(scorer.model, sum(sizes.values()) / scorer.cost(groups[0]), width)
 
 
 def estimate_token_bytes(model: PreTrainedModel, width: int) -> TokenBytes:

@@ -1,6 +1,7 @@
-"""Apply a loss to scored pairs: labels, weights, the SFT term, and the reduction over an update."""
+"""Objectives: from the scores of a batch's examples to the loss of an update."""
 
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from prefray.config import LossConfig
-from prefray.data.pairs import Logps, Pair
+from prefray.data.groups import Batch, Scores
 from prefray.errors import PrefrayError
 from prefray.losses import LOSSES, Comparison, LossFunction
 
@@ -52,22 +53,24 @@ UNGUIDED = Guidance()
 
 @dataclass(frozen=True)
 class Targets:
-    """All that the loss needs besides the policy's scores. Tensors have a row for each pair."""
+    """All that a loss needs besides the policy's scores. Tensors have a row for each example."""
 
     reference: Tensor
     lengths: Tensor
+    """The scored tokens of each reply, and 0 where a ranking is padded."""
     labels: Tensor
     weights: Tensor
     offsets: Tensor
+    """This and the fields below come from the noise model, and only pairwise losses read them."""
     thresholds: Tensor
     epsilon: float
     doubt: Doubt | None
 
     @classmethod
-    def of(cls, pairs: Iterable[Pair], reference: Logps, guidance: Guidance = UNGUIDED) -> Self:
-        facts = [(*pair.lengths, pair.label, pair.weight) for pair in pairs]
-        table = torch.from_numpy(np.hstack([reference, facts], dtype=np.float32))
-        labels, weights, doubt = table[:, 4], table[:, 5], guidance.doubt
+    def of(cls, batch: Batch, reference: Scores, guidance: Guidance = UNGUIDED) -> Self:
+        facts = (reference, batch.lengths, batch.labels, batch.weights)
+        scores, lengths, labels, weights = (torch.tensor(x, dtype=torch.float32) for x in facts)
+        doubt = guidance.doubt
 
         def column(values: NDArray[Any] | None) -> Tensor:
             return torch.zeros_like(labels) if values is None else torch.tensor(values).float()
@@ -76,7 +79,13 @@ class Targets:
             trust = column(guidance.trust)
             labels, weights = torch.where(trust < 0, 1 - labels, labels), weights * trust.abs()
         guided = column(guidance.offsets), column(doubt.thresholds if doubt else None)
-        return cls(table[:, :2], table[:, 2:4], labels, weights, *guided, guidance.epsilon, doubt)
+        return cls(scores, lengths, labels, weights, *guided, guidance.epsilon, doubt)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        names = [name for name, value in vars(parts[0]).items() if isinstance(value, Tensor)]
+        tensors: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **tensors)
 
     def take(self, members: list[int], device: torch.device) -> Self:
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -84,15 +93,32 @@ class Targets:
         return replace(self, **taken)
 
 
-class Objective:
-    """The configured loss, or the user's own, with its options."""
+class Objective(ABC):
+    """Turns scores into a loss. `scores` has a row for each example, with its replies' scores."""
+
+    @abstractmethod
+    def terms(self, scores: Tensor, targets: Targets) -> Tensor:
+        """Each example's weighted loss, which must not depend on the other examples."""
+
+    def reduce(self, terms: Tensor, targets: Targets) -> tuple[float, float]:
+        """The loss of a whole update, and what the gradient of `terms.sum()` is divided by."""
+        weight = targets.weights.double().sum()
+        return (terms.double().sum() / weight).item(), weight.item()
+
+    def metrics(self, scores: Tensor, targets: Targets) -> dict[str, float | None]:
+        """More for the update's line in metrics.jsonl."""
+        return {}
+
+
+class PairObjective(Objective):
+    """A loss of losses.py, or the user's own, with soft labels, doubt and the SFT term."""
 
     def __init__(self, config: LossConfig, function: LossFunction | None = None) -> None:
         self.config, self.loss = config, LOSSES[config.type]
         self.function, self.is_custom = function or self.loss.function, function is not None
 
-    def compare(self, logps: Tensor, targets: Targets) -> Comparison:
-        ratios = logps - targets.reference
+    def compare(self, scores: Tensor, targets: Targets) -> Comparison:
+        ratios = scores - targets.reference
         if self.config.length_average or self.loss.reference_free:
             ratios = ratios / targets.lengths
         chosen, rejected = ratios.unbind(1)
@@ -100,15 +126,18 @@ class Objective:
         beta, epsilon, gamma = self.config.beta, targets.epsilon, self.config.gamma or 0.0
         return Comparison(chosen, rejected, chosen_length, rejected_length, beta, epsilon, gamma)
 
-    def terms(self, logps: Tensor, targets: Targets) -> Tensor:
+    def margins(self, batch: Batch, scores: Scores, reference: Scores) -> Scores:
+        return self.compare(torch.tensor(scores), Targets.of(batch, reference)).margin.numpy()
+
+    def terms(self, scores: Tensor, targets: Targets) -> Tensor:
         """Each pair's weighted loss. A soft label mixes the pair with its mirror image."""
-        comparison = self.compare(logps, targets)
+        comparison = self.compare(scores, targets)
         shares = self.shares(comparison.margin.detach(), targets)
         shifted = comparison.chosen + targets.offsets / comparison.beta
         comparison = replace(comparison, chosen=shifted)
         counted = (targets.weights[:, None] * shares != 0).unbind(1)
         sides = list(map(self.evaluate, (comparison, comparison.flipped()), counted))
-        losses = torch.stack(sides, dim=1) - self.config.sft_weight * logps / targets.lengths
+        losses = torch.stack(sides, dim=1) - self.config.sft_weight * scores / targets.lengths
         return targets.weights * (shares * losses).sum(1)
 
     def evaluate(self, comparison: Comparison, counted: Tensor) -> Tensor:
@@ -138,15 +167,14 @@ class Objective:
         return torch.where(targets.thresholds.isfinite()[:, None], doubted, shares)
 
     def reduce(self, terms: Tensor, targets: Targets) -> tuple[float, float]:
-        """The loss of a whole update, and what the gradient of `terms.sum()` is divided by."""
-        total, weight = terms.double().sum(), targets.weights.double().sum()
-        if self.loss.log_of_mean:
-            return -(-total / weight).log().item(), -total.item()
-        return (total / weight).item(), weight.item()
+        if not self.loss.log_of_mean:
+            return super().reduce(terms, targets)
+        total = terms.double().sum()
+        return -(-total / targets.weights.double().sum()).log().item(), -total.item()
 
-    def metrics(self, logps: Tensor, targets: Targets) -> dict[str, float | None]:
+    def metrics(self, scores: Tensor, targets: Targets) -> dict[str, float | None]:
         """TRL's measures, by its names. Ties have no winner, so accuracy leaves them out."""
-        comparison = self.compare(logps, targets)
+        comparison = self.compare(scores, targets)
         leanings = (targets.labels - 0.5).sign()
         right = (comparison.margin * leanings > 0)[leanings != 0]
         return {
@@ -154,6 +182,6 @@ class Objective:
             "rewards/rejected": (comparison.beta * comparison.rejected).mean().item(),
             "rewards/margins": comparison.margin.mean().item(),
             "rewards/accuracies": right.double().mean().item() if len(right) else None,
-            "logps/chosen": logps[:, 0].mean().item(),
-            "logps/rejected": logps[:, 1].mean().item(),
+            "logps/chosen": scores[:, 0].mean().item(),
+            "logps/rejected": scores[:, 1].mean().item(),
         }

@@ -1,4 +1,4 @@
-"""Lay pairs end to end, with no padding and with nothing twice.
+"""Lay groups end to end, with no padding and with nothing twice.
 
 Each reply with its prompt is a sequence. The sequences form a tree: one branches off where it
 first differs from those before it, and its positions go on from there. So a prompt is there once,
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prefray.data.pairs import Family, Pair, shared_length
+from prefray.data.groups import Group, shared_length
 
 ALIGNMENT = 16
 """A pack ends in filler up to a multiple of this: odd sizes slow matrix products by a quarter."""
@@ -46,14 +46,16 @@ class Segments:
 
 @dataclass(frozen=True)
 class Pack:
+    """The input of one forward pass."""
+
     tokens: Tensor
     segments: Segments
     sources: Tensor
     """For each scored token, the place in the pack whose output predicts it."""
 
 
-def pack(pairs: Sequence[Pair | Family], device: torch.device) -> Pack:
-    replies = [(pair.prompt, reply) for pair in pairs for reply in pair.replies]
+def pack(groups: Sequence[Group], device: torch.device) -> Pack:
+    replies = [(group.prompt, reply) for group in groups for reply in group.replies]
     rows = [np.concatenate([prompt, reply.ids[:-1]]) for prompt, reply in replies]
     tokens, positions, keys, sources = [], [], [], {}
     end, previous, places = 0, rows[0][:0], np.arange(0)

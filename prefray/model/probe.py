@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from transformers import PreTrainedModel
 
-from prefray.data.pairs import Pair, Reply
+from prefray.data.groups import Group, Reply
 from prefray.model import attention
 from prefray.model.attention import NotPackable
 from prefray.model.load import move_to_device
@@ -68,9 +68,9 @@ def choose_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, str 
     model.set_attn_implementation(own_attention)
     if any(max_length > (getattr(text_config, name, None) or max_length) for name in KEY_LIMITS):
         return unpadded, reason
-    padded, pairs = PlainScorer(model, padding=0.2), probe_pairs(model, [(5, 8, 6)])
+    padded, groups = PlainScorer(model, padding=0.2), probe_groups(model, [(5, 8, 6)])
     with suppress(RuntimeError), InFp32():
-        if agree(padded.token_logps(pairs), unpadded.token_logps(pairs)):
+        if agree(padded.token_scores(groups), unpadded.token_scores(groups)):
             return padded, reason
     return unpadded, reason
 
@@ -102,27 +102,27 @@ def switches_positions(model: PreTrainedModel, max_length: int) -> bool:
 
 
 def checked_fast_path(model: PreTrainedModel) -> PackedScorer:
-    pairs = probe_pairs(model, [(5, 8, 8), (9, 4, 4)])
+    groups = probe_groups(model, [(5, 8, 8), (9, 4, 4)])
     model.set_attn_implementation("eager")
     with InFp32():
-        expected = PlainScorer(model, padding=0).token_logps(pairs)
+        expected = PlainScorer(model, padding=0).token_scores(groups)
     model.set_attn_implementation(attention.NAME)
     scorer = PackedScorer(model)
     with InFp32():
-        if not agree(scorer.token_logps(pairs), expected):
+        if not agree(scorer.token_scores(groups), expected):
             raise NotPackable("packing changes its log-probabilities")
     if model.dtype == torch.bfloat16:  # bf16 has attention kernels of its own.
-        error = (scorer.token_logps(pairs) - expected).abs().median()
+        error = (scorer.token_scores(groups) - expected).abs().median()
         if not error <= ROUNDED * expected.std():
             raise NotPackable("the bf16 attention kernel changes its log-probabilities")
-    if leaks(scorer, pairs):
+    if leaks(scorer, groups):
         raise NotPackable("it mixes tokens outside attention")
     return scorer
 
 
 @torch.enable_grad()
-def leaks(scorer: PackedScorer, pairs: list[Pair]) -> bool:
-    """Whether the first pair sways the second. However slight that is, training may add to it."""
+def leaks(scorer: PackedScorer, groups: list[Group]) -> bool:
+    """Whether the first group sways the second. However slight that is, training may add to it."""
     embedded: list[Tensor] = []
 
     def watch(_: nn.Module, __: Any, output: Tensor) -> Tensor:
@@ -130,22 +130,21 @@ def leaks(scorer: PackedScorer, pairs: list[Pair]) -> bool:
         return embedded[-1].clone()
 
     with scorer.model.get_input_embeddings().register_forward_hook(watch):
-        (gradient,) = torch.autograd.grad(scorer(pairs)[1].sum(), embedded[0])
-    return bool(gradient[0, : scorer.cost(pairs[0])].any())
+        (gradient,) = torch.autograd.grad(scorer(groups)[2:].sum(), embedded[0])
+    return bool(gradient[0, : scorer.cost(groups[0])].any())
 
 
 def agree(logps: Tensor, expected: Tensor) -> bool:
     return bool((logps - expected).abs().max() <= EXACT * expected.std() + 5e-6)
 
 
-def probe_pairs(model: PreTrainedModel, lengths: list[tuple[int, int, int]]) -> list[Pair]:
-    """Pairs of random tokens, with the given lengths of prompt and replies."""
+def probe_groups(model: PreTrainedModel, lengths: list[tuple[int, int, int]]) -> list[Group]:
+    """Groups of random tokens, with the given lengths of prompt and replies."""
     random = np.random.default_rng(0)
     vocabulary = min(model.config.get_text_config().vocab_size, 1000)
-    pairs = []
+    groups = []
     for row, sizes in enumerate(lengths):
         prompt, *replies = (random.integers(vocabulary, size=n, dtype=np.int32) for n in sizes)
         prompt[0] = (4 + row) % vocabulary  # So that a pack keeps them apart, and in this order.
-        chosen, rejected = (Reply(ids, np.ones(len(ids), bool)) for ids in replies)
-        pairs.append(Pair(row, prompt, chosen, rejected))
-    return pairs
+        groups.append(Group(row, prompt, [Reply(ids, np.ones(len(ids), bool)) for ids in replies]))
+    return groups

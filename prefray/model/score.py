@@ -1,22 +1,24 @@
-"""The one scoring function: pairs in, summed log-probabilities out."""
+"""The one scoring function: groups in, a score for each reply out."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from prefray.data.pairs import Family, Ids, Pair, Reply, families, shared_length
+from prefray.data.groups import Group, Ids, Reply, shared_length
 from prefray.model.attention import last_attention
 from prefray.model.compile import Compiler
-from prefray.model.head import TargetLogps, split
+from prefray.model.head import TargetLogps, fusable_target_logps, split
 from prefray.model.pack import pack, send, spread
 
 HEAD_CHUNK = {"cpu": 2048, "cuda": 4096}
@@ -33,51 +35,53 @@ class ScoringPath(NamedTuple):
 
 
 class Scorer(ABC):
-    """Turns pairs into log-probabilities with a model."""
+    """Scores replies by their log-probability, or by the model's reward head if it has one."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
         self.device: torch.device = model.device
         self.chunk = HEAD_CHUNK[self.device.type]
         self.recomputes = False
+        self.reward_head: nn.Module | None = getattr(model, "score", None)
 
-    def __call__(self, pairs: Sequence[Pair]) -> Tensor:
-        """A row for each pair: the chosen reply's log-probability, then the rejected one's."""
-        groups = families(pairs)
-        lengths: list[int] = []
-        places = np.empty((len(pairs), 2), np.int64)
-        for family in groups:
-            places[list(family.members)] = np.add(list(family.members.values()), len(lengths))
-            lengths += [int(reply.scored.sum()) for reply in family.replies]
-        logps = self.token_logps(groups)
+    def __call__(self, groups: Sequence[Group]) -> Tensor:
+        """One score for each reply, group after group."""
+        if self.reward_head:
+            groups = [replace(g, replies=list(map(scored_at_its_end, g.replies))) for g in groups]
+        lengths = [reply.length for group in groups for reply in group.replies]
+        scores = self.token_scores(groups)
         owners = send([np.repeat(np.arange(len(lengths)), lengths)], self.device)
         # In fp64 the order of the additions, which a GPU does not fix, cannot show in the result.
-        sums = logps.new_zeros(len(lengths), dtype=torch.float64)
-        return sums.index_add(0, owners, logps.double())[send([places], self.device)].float()
+        sums = scores.new_zeros(len(lengths), dtype=torch.float64)
+        return sums.index_add(0, owners, scores.double()).float()
 
     @abstractmethod
-    def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
-        """The log-probability of each scored token, reply after reply."""
+    def token_scores(self, groups: Sequence[Group]) -> Tensor:
+        """What the head gives for each scored token, reply after reply."""
 
     @abstractmethod
-    def cost(self, pair: Pair | Family) -> int:
+    def cost(self, group: Group) -> int:
         """How much of a pack's token budget it takes."""
 
-    def saving(self, pairs: Sequence[Pair]) -> int:
+    def saving(self, groups: Sequence[Group]) -> int:
         """How much of each one's cost a pack pays only once."""
         return 0
 
-    def packs(self, pairs: Sequence[Pair], budget: int, ranks: int = 1) -> list[list[int]]:
-        """The indices of each pack's pairs. A family stays together if it fits."""
-        units: list[tuple[list[int], int]] = []
-        saved = self.saving(pairs)
-        for family in families(pairs):
-            if (cost := self.cost(family)) <= budget:
-                units.append((list(family.members), cost))
-            else:
-                units += [([index], self.cost(pairs[index])) for index in family.members]
-        packs = spread([cost - saved for _, cost in units], max(1, budget - saved), ranks)
-        return [[index for unit in members for index in units[unit][0]] for members in packs]
+    def packs(self, groups: Sequence[Group], budget: int, ranks: int = 1) -> list[list[int]]:
+        """The numbers of each pack's replies. A group stays together if it fits."""
+        numbers, saved = itertools.count(), self.saving(groups)
+        parts = [part for group in groups for part in self.parts(group, budget)]
+        members = [list(itertools.islice(numbers, len(part.replies))) for part, _ in parts]
+        packs = spread([cost - saved for _, cost in parts], max(1, budget - saved), ranks)
+        return [[number for part in pack for number in members[part]] for pack in packs]
+
+    def parts(self, group: Group, budget: int) -> list[tuple[Group, int]]:
+        """The group, or else its halves until each fits, with their costs. A pair stays whole."""
+        cost, middle = self.cost(group), -(-len(group.replies) // 4) * 2
+        if cost <= budget or len(group.replies) <= 2:
+            return [(group, cost)]
+        halves = group.replies[:middle], group.replies[middle:]
+        return [p for half in halves for p in self.parts(replace(group, replies=half), budget)]
 
     def path(self) -> ScoringPath:
         """What the last call ran."""
@@ -111,20 +115,20 @@ class PackedScorer(Scorer):
 
     def path(self) -> ScoringPath:
         kernels, compiled = zip(*last_attention(self.model), strict=True)
-        failure = self.compiler and self.compiler.failure
+        failure = self.compiler.failure if self.compiler else None
         return ScoringPath(" and ".join(sorted(set(kernels))), len(kernels), sum(compiled), failure)
 
-    def cost(self, pair: Pair | Family) -> int:
-        first, *others = (reply.ids[:-1] for reply in pair.replies)
+    def cost(self, group: Group) -> int:
+        first, *others = (reply.ids[:-1] for reply in group.replies)
         branches = sum(len(other) - shared_length(first, other) for other in others)
-        return len(pair.prompt) + len(first) + branches
+        return len(group.prompt) + len(first) + branches
 
-    def saving(self, pairs: Sequence[Pair]) -> int:
+    def saving(self, groups: Sequence[Group]) -> int:
         """Most of what all prompts start with. Each reply still has a copy of its keys."""
-        return min(shared_length(pairs[0].prompt, pair.prompt) for pair in pairs) * 3 // 4
+        return min(shared_length(groups[0].prompt, group.prompt) for group in groups) * 3 // 4
 
-    def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
-        packed = pack(pairs, self.device)
+    def token_scores(self, groups: Sequence[Group]) -> Tensor:
+        packed = pack(groups, self.device)
         tokens = packed.tokens[None]
         hidden = self.decoder(
             input_ids=tokens,
@@ -135,7 +139,9 @@ class PackedScorer(Scorer):
             segments=packed.segments,
         )[0]
         hidden = hidden.squeeze(0).index_select(0, packed.sources)
-        targets = send([r.ids[r.scored] for pair in pairs for r in pair.replies], self.device)
+        if self.reward_head:
+            return self.reward_head(hidden)[:, 0].float()
+        targets = send([r.ids[r.scored] for group in groups for r in group.replies], self.device)
         if not self.chunks_head:
             return self.through_head(hidden, targets)
         through_head = recomputed(self.through_head) if self.recomputes else self.through_head
@@ -156,12 +162,12 @@ class PlainScorer(Scorer):
         super().__init__(model)
         self.padding = padding
 
-    def cost(self, pair: Pair | Family) -> int:
-        return sum(len(pair.prompt) + len(reply.ids) - 1 for reply in pair.replies)
+    def cost(self, group: Group) -> int:
+        return sum(len(group.prompt) + len(reply.ids) - 1 for reply in group.replies)
 
-    def token_logps(self, pairs: Sequence[Pair | Family]) -> Tensor:
-        replies = [reply for pair in pairs for reply in pair.replies]
-        rows = [np.concatenate([p.prompt, r.ids[:-1]]) for p in pairs for r in p.replies]
+    def token_scores(self, groups: Sequence[Group]) -> Tensor:
+        replies = [reply for group in groups for reply in group.replies]
+        rows = [np.concatenate([g.prompt, r.ids[:-1]]) for g in groups for r in g.replies]
         waiting = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         logps: dict[int, Tensor] = {}
         while waiting:
@@ -175,18 +181,23 @@ class PlainScorer(Scorer):
 
     def forward(self, rows: list[Ids], replies: list[Reply]) -> Sequence[Tensor]:
         tokens = send(rows, self.device).split([len(row) for row in rows])
-        logits = self.model(
+        outputs = (self.model.base_model if self.reward_head else self.model)(
             input_ids=pad_sequence(list(tokens), batch_first=True),
             attention_mask=pad_sequence([torch.ones_like(t) for t in tokens], batch_first=True),
             use_cache=False,
-        ).logits
+        )
+        outputs = outputs[0] if self.reward_head else outputs.logits
         sources = [
-            index * logits.shape[1] + len(row) - len(reply.ids) + np.flatnonzero(reply.scored)
+            index * outputs.shape[1] + len(row) - len(reply.ids) + np.flatnonzero(reply.scored)
             for index, (row, reply) in enumerate(zip(rows, replies, strict=True))
         ]
-        logits = logits.flatten(0, 1).index_select(0, send(sources, self.device))
-        targets = send([reply.ids[reply.scored] for reply in replies], self.device)
-        return TargetLogps.apply(logits, targets).split([len(places) for places in sources])
+        outputs = outputs.flatten(0, 1).index_select(0, send(sources, self.device))
+        if self.reward_head:
+            scores = self.reward_head(outputs)[:, 0].float()
+        else:
+            targets = send([reply.ids[reply.scored] for reply in replies], self.device)
+            scores = TargetLogps.apply(outputs, targets)
+        return scores.split([len(places) for places in sources])
 
 
 class LockstepScorer(PlainScorer):
@@ -196,15 +207,21 @@ class LockstepScorer(PlainScorer):
         super().__init__(model, padding=0)
         self.chunk = 1
 
-    def packs(self, pairs: Sequence[Pair], budget: int, ranks: int = 1) -> list[list[int]]:
-        return super().packs(pairs, 1, ranks)
+    def __call__(self, groups: Sequence[Group]) -> Tensor:
+        """Every pack makes two calls, so one with a single reply scores it twice."""
+        if sum(len(group.replies) for group in groups) > 1:
+            return super().__call__(groups)
+        first, second = super().__call__([*groups, *groups]).split(1)
+        return first + 0 * second
+
+    def packs(self, groups: Sequence[Group], budget: int, ranks: int = 1) -> list[list[int]]:
+        return super().packs(groups, 1, ranks)
 
 
-def fusable_target_logps(logits: Tensor, targets: Tensor) -> Tensor:
-    """`TargetLogps`, written so that the compiler makes one pass over the logits each way."""
-    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    wide = logits.float()
-    return wide.where(is_target, 0).sum(1) - wide.logsumexp(1)
+def scored_at_its_end(reply: Reply) -> Reply:
+    """A reward is read from the output at the last token, which predicts a further one."""
+    scored = np.arange(len(reply.ids) + 1) == len(reply.ids)
+    return Reply(np.append(reply.ids, reply.ids[-1]), scored)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.noise.estimate import BINS, Bins, interval, log_likelihoods, normalised
 
 RATES = np.arange(100) / 100
@@ -19,6 +19,8 @@ CLEARLY = 100
 
 
 class Annotators(NamedTuple):
+    """Whether the annotators' flip rates differ, and what they are."""
+
     differ: bool
     rates: list[dict[str, float]]
     """Each one's `epsilon`, `low` and `high`, and the `pairs` that these rest on."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 
 type Bins = NDArray[np.uint8]
 
@@ -67,6 +67,8 @@ def interval(rates: Floats, posterior: Floats) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Estimate:
+    """A flip rate with its interval, and how well margins predict labels."""
+
     epsilon: float
     low: float
     high: float

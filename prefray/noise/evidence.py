@@ -19,6 +19,8 @@ def later_part(sample: HeldOutVotes) -> HeldOutVotes:
 
 
 class Evidence:
+    """Collects the margins of pairs that the policy has not yet been trained on."""
+
     def __init__(self, window: int | None = None) -> None:
         """With a `window`, older pairs are forgotten."""
         self.window = window

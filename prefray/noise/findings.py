@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.noise.annotators import Annotators, fit_annotators
 from prefray.noise.estimate import Bins, fit
 from prefray.noise.length import length_finding
@@ -31,6 +31,8 @@ class HeldOutVotes(NamedTuple):
 
 
 class Findings:
+    """The flip rates that fit a sample of held-out votes: pooled, and by annotator."""
+
     def __init__(
         self, sample: HeldOutVotes, names: Sequence[str], votes: HeldOutVotes | None = None
     ) -> None:

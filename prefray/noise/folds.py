@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from prefray.data.pairs import Floats
-from prefray.data.pairset import Indices, PairSet
+from prefray.data.groups import Floats, Indices
+from prefray.data.pairset import PairSet
 from prefray.errors import PrefrayError
 from prefray.noise.estimate import binned
 from prefray.noise.findings import Findings, HeldOutVotes

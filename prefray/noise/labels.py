@@ -1,6 +1,5 @@
 """What is known of each label without a model."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -10,8 +9,9 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from prefray.data.pairs import Pair
-from prefray.data.pairset import Indices, PairSet
+from prefray.data.groups import Batch, Indices
+from prefray.data.pairs import pairs_in
+from prefray.data.pairset import PairSet
 from prefray.data.votes import votes
 
 SURE = 0.9
@@ -38,7 +38,7 @@ class Labels:
     @classmethod
     def of(cls, pairs: PairSet) -> Self:
         found, label, prompts = votes(pairs), pairs.column("label"), pairs.column("prompt_key")
-        column = pairs.table["annotator"].take(pairs.lines)
+        column = pairs.arrow("annotator")
         places = pc.index_in(column, pa.array(annotator_names(pairs), pa.string()))
         annotators = places.fill_null(-1).to_numpy()
         gaps = pairs.column("chosen_length") - pairs.column("rejected_length")
@@ -51,15 +51,16 @@ class Labels:
         )
 
     @classmethod
-    def of_generated(cls, pairs: Sequence[Pair]) -> Self:
+    def of_generated(cls, batch: Batch) -> Self:
         """A prompt comes back with new replies, which are judged anew: each pair is a unit."""
+        pairs = pairs_in(batch)
         units = [
             xxhash.xxh3_64_intdigest(
                 b"|".join([pair.prompt.tobytes(), *sorted(r.ids.tobytes() for r in pair.replies)])
             )
             for pair in pairs
         ]
-        label = np.array([pair.label for pair in pairs])
+        label = batch.labels
         gaps = [len(pair.chosen.ids) - len(pair.rejected.ids) for pair in pairs]
         return cls(
             np.array(units, np.uint64),
@@ -75,7 +76,7 @@ class Labels:
 
 def annotator_names(pairs: PairSet) -> list[str]:
     """Those with the most votes. Any others are pooled."""
-    counted = pairs.table["annotator"].take(pairs.lines).drop_null().value_counts()
+    counted = pairs.arrow("annotator").drop_null().value_counts()
     busiest = np.argsort(-counted.field("counts").to_numpy(), kind="stable")[:MOST_ANNOTATORS]
     return sorted(counted.field("values").take(busiest).to_pylist())
 

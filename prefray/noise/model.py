@@ -1,15 +1,14 @@
 """What the driver knows of the labels' noise, and how it guides each update."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.config import Config
-from prefray.data.pairs import Pair
-from prefray.data.pairset import Indices, PairSet
+from prefray.config.loss import LossConfig, NoiseConfig
+from prefray.data.groups import Batch, Indices
+from prefray.data.pairset import PairSet
 from prefray.losses import LOSSES
 from prefray.model.objective import Guidance
 from prefray.noise.estimate import root_mean_square
@@ -26,9 +25,21 @@ PLAIN = ("trained", "offset", "ignored", "totals", "visits", "met", "aside")
 
 
 class NoiseModel:
-    def __init__(self, config: Config, pairs: PairSet | None) -> None:
+    """Learns from each update's margins how noisy the labels are, and guides the next update."""
+
+    def __init__(
+        self,
+        loss: LossConfig,
+        config: NoiseConfig,
+        batch_pairs: int,
+        pairs: PairSet | None = None,
+        max_steps: int | None = None,
+    ) -> None:
         """`pairs` is None for online training, which never leaves its first epoch."""
-        self.config, self.size = config, len(pairs) if pairs else 0
+        self.loss, self.config, self.batch_pairs = loss, config, batch_pairs
+        self.size = len(pairs) if pairs else 0
+        self.early = min(self.size, (max_steps or self.size) * batch_pairs) // 3
+        """How many pairs come before the margins say much."""
         self.labels = Labels.of(pairs) if pairs else None
         self.names = annotator_names(pairs) if pairs else []
         self.evidence, self.recipe = Evidence(None if pairs else ONLINE_WINDOW), Recipe()
@@ -48,37 +59,31 @@ class NoiseModel:
     def first_epoch(self) -> bool:
         return not self.size or self.trained < self.size
 
-    @property
-    def early(self) -> int:
-        """How many pairs come before the margins say much."""
-        train = self.config.train
-        return min(self.size, (train.max_steps or self.size) * train.batch_size) // 3
-
     def for_evaluation(self) -> Guidance:
-        return Guidance(self.config.loss.flip_rate(self.findings.estimate.brief()))
+        return Guidance(self.loss.flip_rate(self.findings.estimate.brief()))
 
-    def guide(self, indices: Indices, pairs: Sequence[Pair]) -> Guidance:
+    def guide(self, indices: Indices, batch: Batch) -> Guidance:
         """This may be asked again for the same batch, so it changes nothing."""
-        return self.guidance(self.labels_of(indices, pairs))
+        return self.guidance(self.labels_of(indices, batch))
 
-    def labels_of(self, indices: Indices, pairs: Sequence[Pair]) -> Labels:
-        return self.labels[indices] if self.labels else Labels.of_generated(pairs)
+    def labels_of(self, indices: Indices, batch: Batch) -> Labels:
+        return self.labels[indices] if self.labels else Labels.of_generated(batch)
 
     def guidance(self, labels: Labels) -> Guidance:
         guidance = self.for_evaluation()
-        if self.config.noise.correct_length_bias:
+        if self.config.correct_length_bias:
             guidance = replace(guidance, offsets=self.offset * labels.sides)
-        if LOSSES[self.config.loss.type].adaptive:
+        if LOSSES[self.loss.type].adaptive:
             doubt = self.recipe.doubt(self.findings, labels, self.first_epoch)
             guidance = replace(guidance, trust=trust(self.findings, labels), doubt=doubt)
         return guidance
 
     def observe(
-        self, indices: Indices, pairs: Sequence[Pair], margins: NDArray[np.float32]
+        self, indices: Indices, batch: Batch, margins: NDArray[np.float32]
     ) -> dict[str, Any]:
         """Take in the margins from before an update, and return values for its line."""
-        labels = self.labels_of(indices, pairs)
-        loss, first_epoch = self.config.loss, self.first_epoch
+        labels = self.labels_of(indices, batch)
+        loss, first_epoch = self.loss, self.first_epoch
         used = self.guidance(labels)
         line: dict[str, Any] = {} if loss.epsilon is None else {"epsilon": used.epsilon}
         aside = used.sets_aside(margins)
@@ -88,11 +93,11 @@ class NoiseModel:
         if used.offsets is not None:
             line["noise/length_offset"] = self.offset
             if first_epoch:  # Later, the policy has memorised what the offset would explain.
-                shares = np.array([pair.label for pair in pairs])
+                shares = batch.labels
                 scale = LOSSES[loss.type].log_odds
                 gradient = offset_gradient(scale * (margins + used.offsets), shares, labels.sides)
                 # A short last batch must not move it as far as a whole one.
-                self.offset += gradient / max(len(pairs), self.config.train.batch_size, 32) / scale
+                self.offset += gradient / max(len(batch), self.batch_pairs, 32) / scale
 
         self.evidence.add(labels, margins)
         if self.size:
@@ -115,7 +120,7 @@ class NoiseModel:
 
     def summary(self) -> dict[str, Any]:
         summary = self.final_findings().summary()
-        summary["length"]["offset"] = self.offset if self.config.noise.correct_length_bias else None
+        summary["length"]["offset"] = self.offset if self.config.correct_length_bias else None
         aside = int(self.aside.sum()) if self.size else self.ignored
         return summary | {"set_aside": aside}
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.model.objective import Doubt
 from prefray.noise.estimate import logit, root_mean_square, threshold
 from prefray.noise.findings import Findings
@@ -26,6 +26,8 @@ LEAST_TRUST = 0.2
 
 
 class Recipe:
+    """Keeps the latest margins, and decides from them how much to doubt each label."""
+
     def __init__(self) -> None:
         self.margins = np.zeros(0, np.float32)
         self.annotators = np.zeros(0, np.int32)

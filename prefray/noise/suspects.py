@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.data.pairset import PairSet
-from prefray.data.text import PARTS, readable, row_of
+from prefray.data.table import SIDES
+from prefray.data.text import readable, row_of
 from prefray.data.votes import votes
 from prefray.noise.estimate import logit, root_mean_square, sigmoid, threshold
 from prefray.noise.findings import Findings
@@ -17,6 +18,8 @@ from prefray.noise.labels import Labels
 
 @dataclass(frozen=True, slots=True)
 class Suspect:
+    """A pair, with how likely its label is to be wrong."""
+
     pairs: PairSet
     index: int
     score: float
@@ -25,12 +28,12 @@ class Suspect:
     """Scaled, and NaN if the model has not seen the pair."""
 
     def cell(self, name: str) -> Any:
-        return self.pairs.table[name][int(self.pairs.lines[self.index])].as_py()
+        return self.pairs.cell(name, self.index)
 
     def line(self) -> dict[str, Any]:
         row = row_of(self.pairs, self.index)
         facts = {name: self.cell(name) for name in ("label", "annotator")}
-        texts = {part: readable(row[part]) for part in PARTS}
+        texts = {part: readable(row[part]) for part in SIDES}
         margin = None if math.isnan(self.margin) else round(self.margin, 4)
         return {"row": self.cell("row"), "score": self.score, "margin": margin, **facts, **texts}
 

@@ -8,7 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from prefray.console import printable
-from prefray.report.describe import data_lines, length_line
+from prefray.data.account import data_lines
+from prefray.report.describe import length_line
 
 SHOWN_CHARS = 400
 

@@ -3,29 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from prefray.data.account import reasons
 from prefray.model.memory import MemoryPlan
+from prefray.model.score import ScoringPath
 from prefray.report.noise import noise_lines
-
-
-def data_lines(report: dict[str, Any]) -> Iterator[str]:
-    unit = report["unit"]
-    parts = [("Data", report, unit), ("Evaluation data", report["eval"], unit)]
-    for title, part, items in [*parts, ("Offline data", report.get("offline"), "pairs")]:
-        if part:
-            forms = "; ".join(part["forms"])
-            yield f"{title}: {part['pairs']:,} usable {items} from {part['rows']:,} rows ({forms})"
-            if len(part["files"]) > 1:
-                yield f"  read: {', '.join(file['name'] for file in part['files']):.500}"
-            yield from (f"  skipped, {reason}" for reason in reasons(part, "skipped"))
-            yield from (f"  kept, {reason}" for reason in reasons(part, "kept"))
-    if report["eval_pairs"]:
-        yield (
-            f"{report['train_pairs']:,} {unit} to train on and {report['eval_pairs']:,} to evaluate"
-            f" on, of which {report['eval_overlap']:,} have a prompt that is trained on"
-        )
-    if len(report["pairs_per_epoch"]) > 1:
-        yield f"Pairs an epoch, by source: {', '.join(map(str, report['pairs_per_epoch']))}"
 
 
 def setup_line(setup: dict[str, Any], plan: MemoryPlan) -> str:
@@ -34,6 +14,13 @@ def setup_line(setup: dict[str, Any], plan: MemoryPlan) -> str:
         f" on the {setup['paths']['trainer']} path, with {plan_words(plan)};"
         f" {setup['reference_pairs_to_score']:,} pairs for a reference to score"
     )
+
+
+def kernels_line(path: ScoringPath) -> str:
+    attention = "the model's own" if path.attention == "plain" else path.attention
+    compiled = f"{path.compiled_layers} of {path.layers}" if path.compiled_layers else "no"
+    failure = f"; compiling failed with {path.compile_failure}" if path.compile_failure else ""
+    return f"The trainer ran {attention} attention, with {compiled} layers compiled{failure}"
 
 
 def location_line(role: str, locations: Sequence[Any]) -> str:

@@ -15,6 +15,8 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class Progress:
+    """Shows how far a run is, and what happens on the way."""
+
     def __init__(self, done: int, steps: int) -> None:
         self.first, self.steps = done, steps
         self.plan: MemoryPlan | None = None

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from prefray.config.online import OnlineConfig
-from prefray.data.pairs import Logps, Pair
+from prefray.data.groups import Group, Scores
+from prefray.data.pairs import Pair
 from prefray.data.prompts import Prompt
 from prefray.rollout.engines.base import Sample
 from prefray.rollout.pairing import Choice, choose
@@ -26,19 +27,17 @@ class JudgedGroup:
     case: Case
     samples: list[Sample]
     verdict: Verdict
-    reference: Logps | None
+    reference: Scores | None
     """The reference's score of each reply, if the loss has one."""
 
 
-def covering(prompt: Prompt, samples: Sequence[Sample]) -> list[Pair]:
-    """Pairs that hold each reply in its order, so the reference need not wait for the judge."""
-    replies = [sample.reply for sample in (*samples, samples[0])]
-    return [
-        Pair(prompt.row, prompt.ids, replies[i], replies[i + 1]) for i in range(0, len(samples), 2)
-    ]
+def as_group(prompt: Prompt, samples: Sequence[Sample]) -> Group:
+    return Group(prompt.row, prompt.ids, [sample.reply for sample in samples])
 
 
 class Rollout:
+    """One step's judged groups, the pairs that they give, and what was lost on the way."""
+
     def __init__(self, groups: list[JudgedGroup], config: OnlineConfig) -> None:
         self.groups, self.counts = groups, Counter[str]()
         self.choices: list[tuple[JudgedGroup, Choice]] = []
@@ -63,7 +62,7 @@ class Rollout:
         ]
 
     @property
-    def reference(self) -> Logps:
+    def reference(self) -> Scores:
         rows = [
             (0, 0) if g.reference is None else g.reference[[a, b]] for g, (a, b, _) in self.choices
         ]
@@ -80,7 +79,7 @@ class Rollout:
     def records(self) -> list[dict[str, Any]]:
         return [pair_record(group.case, choice) for group, choice in self.choices]
 
-    def metrics(self, trained: Logps | None) -> dict[str, float | None]:
+    def metrics(self, trained: Scores | None) -> dict[str, float | None]:
         """`trained` starts with the trainer's scores of the pairs, from before its update."""
         samples = [sample for group in self.groups for sample in group.samples]
         # Over every reply: the best and the worst alone are no sample of the policy.
@@ -88,7 +87,7 @@ class Rollout:
             sample.logps.sum() - score
             for group in self.groups
             if group.reference is not None
-            for sample, score in zip(group.samples, group.reference, strict=False)
+            for sample, score in zip(group.samples, group.reference, strict=True)
         ]
         scores = [x for g in self.groups if not g.verdict.pairwise for x in g.verdict.answers]
         paired = [group.samples[index] for group, (a, b, _) in self.choices for index in (a, b)]

@@ -12,6 +12,8 @@ from prefray.rollout.verdict import Verdict
 
 
 class Choice(NamedTuple):
+    """A preference between two replies, by their places among a prompt's replies."""
+
     chosen: int
     rejected: int
     label: float

@@ -4,18 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.data.prompts import Prompt
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
+    """A prompt and its replies, as a judge reads them."""
+
     prompt: Prompt
     replies: list[str]
 
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """A judge's answers on one case."""
+
     answers: Floats
     """From a pointwise judge, a score for each reply. From a pairwise one, at [i, j], the chance
     that i is the better when it is shown first. NaN where the judge failed."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prefray.data.pairs import Floats
+from prefray.data.groups import Floats
 from prefray.rollout.verdict import Verdict
 
 Z = 1.959964  # For 95%.

@@ -11,23 +11,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from prefray.cluster.scatter import ScatteredCall
 from prefray.console import say
 from prefray.data.digest import bytes_digest
-from prefray.driver.state import State
-from prefray.driver.trainer_group import TrainerGroup
 from prefray.errors import ActorLost, PrefrayError, explained
 from prefray.rundir.output import Output
 from prefray.rundir.ownership import Hasher, digest_files, digests_of
 from prefray.rundir.record import FORMAT, refuse_newer_format
 from prefray.storage import PARTIAL, Folder, files_in, flush, remove_if_empty, write_whole
-from prefray.workers.trainer import TrainerWorker
 
 STATE, ARRAYS, DIGESTS = "state.json", "arrays.safetensors", "files.json"
 OWN_NAMES = (
@@ -38,6 +34,24 @@ OWN_NAMES = (
 """What a save writes. Format 1 and a save that was cut short have no digests to go by."""
 ARRAY = "array named"
 NEARLY_FULL = 64 << 20
+
+
+class DriverState(Protocol):
+    """The driver's part of a checkpoint: JSON values and arrays, in nested dicts."""
+
+    step: int
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None: ...
+
+
+class ShardWriter(Protocol):
+    """Writes the trainer's part of a checkpoint, and reads files for their digests."""
+
+    def save(self, folder: Folder) -> None: ...
+
+    def digest_files(self, paths: Sequence[Folder], /) -> list[str]: ...
 
 
 class Checkpoints:
@@ -55,7 +69,7 @@ class Checkpoints:
         """Of the complete ones, oldest first."""
         return steps_in([path.parent for path in self.folder.glob(f"step-*/{STATE}")])
 
-    def save(self, state: State, trainers: TrainerGroup) -> None:
+    def save(self, state: DriverState, trainers: ShardWriter) -> None:
         if state.step in (steps := self.steps()):
             return
         try:
@@ -78,18 +92,18 @@ class Checkpoints:
             raise PrefrayError(
                 f"{error}. {'The disk is full. ' * full}{last}; the same command goes on from there"
             ) from error
-        self.prune(self.keep, on_ranks(trainers))
+        self.prune(self.keep, trainers.digest_files)
 
-    def write(self, state: State, trainers: TrainerGroup) -> None:
+    def write(self, state: DriverState, trainers: ShardWriter) -> None:
         folder = self.at(state.step)
         others = set(files_in(folder))
-        trainers.store(TrainerWorker.save, folder / "trainer")
+        trainers.save(folder / "trainer")
         arrays: dict[str, Any] = {}
         driver = without_arrays(state.state_dict(), arrays)
         write_whole(folder / ARRAYS, safetensors.numpy.save(arrays))
         record = {"format": FORMAT, "journals": self.output.sync(), "driver": driver}
         content = json.dumps(record).encode()
-        digests = digests_of(folder, sorted(set(files_in(folder)) - others), on_ranks(trainers))
+        digests = digests_of(folder, sorted(set(files_in(folder)) - others), trainers.digest_files)
         write_whole(folder / DIGESTS, json.dumps(digests | {STATE: bytes_digest(content)}).encode())
         write_whole(folder / STATE, content)
         if isinstance(self.folder, Path):
@@ -116,7 +130,7 @@ class Checkpoints:
                 (folder / name).unlink()
         remove_if_empty(folder)
 
-    def restore(self, state: State, journals: Sequence[str]) -> None:
+    def restore(self, state: DriverState, journals: Sequence[str]) -> None:
         """Bring a new `state` and the journals to the newest sound checkpoint, or the start."""
         sizes: dict[str, int] = {}
         damaged: dict[int, str] = {}
@@ -140,7 +154,7 @@ class Checkpoints:
         for journal in journals:
             self.output.rewind(journal, sizes.get(journal, 0))
 
-    def load(self, step: int, state: State) -> dict[str, int]:
+    def load(self, step: int, state: DriverState) -> dict[str, int]:
         """Returns the sizes of the journals. Raises `ValueError` if a file is not as written."""
         folder = self.at(step)
         content, present = (folder / STATE).read_bytes(), files_in(folder)
@@ -163,15 +177,6 @@ class Checkpoints:
 def steps_in(folders: list[Folder]) -> list[int]:
     names = (re.fullmatch(r"step-(0|[1-9]\d*)", folder.name) for folder in folders)
     return sorted(int(name[1]) for name in names if name)
-
-
-def on_ranks(trainers: TrainerGroup) -> Hasher:
-    """Each rank reads a share of the files, so a large model does not pass through the driver."""
-    return lambda paths: ScatteredCall(trainers.workers, digest_share, paths).result()
-
-
-def digest_share(_: TrainerWorker, paths: list[Folder]) -> list[str]:
-    return digest_files(paths)
 
 
 def without_arrays(value: Any, arrays: dict[str, Any], name: str = "driver") -> Any:

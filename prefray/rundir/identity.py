@@ -5,21 +5,25 @@ from fnmatch import fnmatch
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from prefray.config import Config, load_config
 from prefray.data.digest import name_of, text_digest
+from prefray.data.groups import Ids
 from prefray.data.pairset import PairSet
+from prefray.data.table import TokenTable
 from prefray.errors.redact import redact_tree
 from prefray.losses import LossFunction
 from prefray.rollout.judges.factory import is_judge_of_format_1
-from prefray.rundir.record import CONTENTS, Record, by_key
+from prefray.rundir.record import CONTENTS, Record
 from prefray.spec.run import RunSpec
 
 HARMLESS = (
     *("output", "cache_dir", "trackers", "checkpoint.*", "cluster.*", "eval.*"),
     *("*.workers", "*.cpus", "*.gpus", "*.labels.*", "*.accelerator"),
-    *("trainer.tokens_per_pack", "trainer.recompute", "trainer.offload"),
+    *("trainer.tokens_per_pack", "trainer.recompute", "trainer.offload", "trainer.compile"),
     *("online.tensor_parallel", "online.gpu_memory", "online.eval_prompts"),
     # These count by their content, under `contents`.
     *("model.name", "*.revision", "model.trust_remote_code", "reference.name"),
@@ -31,16 +35,16 @@ LENGTH = ("train.epochs", "train.max_steps")
 
 def contents(spec: RunSpec, loss: LossFunction | None = None) -> dict[str, Any]:
     """Digests of what the config only points to."""
-    template = spec.config.model.chat_template and text_digest(spec.tokenizer.chat_template)
+    template = spec.config.model.chat_template and text_digest(spec.models.tokenizer.chat_template)
     return {
         "command": "train",
-        "model": spec.policy.digest,
-        "reference": spec.reference and spec.reference.digest,
+        "model": spec.models.policy.digest,
+        "reference": spec.models.reference and spec.models.reference.digest,
         "chat_template": template,
         "train": {"pairs": len(spec.train), "digest": digest(spec.train)},
-        "shares": spec.order.quotas[1:] and spec.order.quotas,
+        "shares": spec.order.mixture.quotas[1:] and spec.order.mixture.quotas,
         "eval": spec.eval and {"pairs": len(spec.eval), "digest": digest(spec.eval)},
-        **by_key(spec.digests),
+        **spec.digests,
         "loss": loss and name_of(loss),
     }
 
@@ -65,9 +69,9 @@ def changed_contents(before: Record, spec: RunSpec, found: dict[str, Any]) -> di
 
 def with_commits(spec: RunSpec) -> Config:
     """The config, with each model from the hub fixed at the commit that the run uses."""
-    config, models = spec.config, {"model": spec.policy}
-    if spec.reference and config.reference.name:
-        models["reference"] = spec.reference
+    config, models = spec.config, {"model": spec.models.policy}
+    if spec.models.reference and config.reference.name:
+        models["reference"] = spec.models.reference
     commits = {key: (model.adapter or model).commit for key, model in models.items()}
     return load_config(config, [f"{key}.revision={at}" for key, at in commits.items() if at])
 
@@ -83,15 +87,28 @@ def as_before(config: Config, before: Config) -> Config:
 
 
 def digest(pairs: PairSet) -> str:
-    hashed = xxhash.xxh3_64(pairs.lines.tobytes())
-    for name in ("ids", "unscored"):
-        for chunk in pairs.table[name].chunks:
-            hashed.update(chunk.flatten().to_numpy())
+    """Of the tokens laid out pair by pair, as format 1 stored them, so its runs still resume."""
+    hashed, unscored = xxhash.xxh3_64(pairs.numbers.tobytes()), []
+    for chunk in map(TokenTable, map(pa.table, pairs.table.lines.to_batches())):
+        parts = chunk.part_numbers(chunk.usable())
+        (ids, ends), (places, edges) = (as_flat(chunk.parts[name]) for name in ("ids", "unscored"))
+        for part in parts.ravel().tolist():
+            hashed.update(ids[ends[part] : ends[part + 1]])
+        for _, chosen, rejected in parts.tolist() if len(places) else []:
+            first, second = (places[edges[part] : edges[part + 1]] for part in (chosen, rejected))
+            unscored += [first, second + (ends[chosen + 1] - ends[chosen])]
+    for places in unscored:
+        hashed.update(places)
     for name in ("row", "prompt_length", "chosen_length", "label", "weight"):
         hashed.update(pairs.column(name).astype(np.float64).tobytes())
-    if "annotator" in pairs.table.column_names:
-        hashed.update(repr(pairs.column("annotator").tolist()).encode())
+    hashed.update(repr(pairs.column("annotator").tolist()).encode())
     return hashed.hexdigest()
+
+
+def as_flat(lists: pa.ChunkedArray) -> tuple[Ids, list[int]]:
+    """All values in one array, and where each list starts and ends in it."""
+    lengths = pc.list_value_length(lists).to_numpy()
+    return pc.list_flatten(lists).to_numpy(), [0, *np.cumsum(lengths).tolist()]
 
 
 def differences(before: Config, now: Config) -> list[str]:

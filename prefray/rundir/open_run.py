@@ -1,4 +1,4 @@
-"""Take an output folder for a job, unless it holds another run's work."""
+"""Take an output folder for a run, unless it holds another run's work."""
 
 import datetime
 import re
@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from prefray.config import Config
+from prefray.config import Config, load_config
 from prefray.console import say, status
+from prefray.data.account import data_lines
 from prefray.errors import NeedsChange, PrefrayError
 from prefray.errors.redact import MASK
-from prefray.report.describe import data_lines
 from prefray.rundir.identity import (
     as_before,
     changed_contents,
@@ -26,7 +26,7 @@ MASKED = re.compile(rf"^{MASK}$|'{MASK}'|://{MASK}@|\?{MASK}")
 
 
 class OpenRun(NamedTuple):
-    """A job, with the output that it has been given."""
+    """A run, with the output folder that it holds the lock on."""
 
     spec: RunSpec
     output: Output
@@ -70,8 +70,7 @@ def with_date(config: Config, output: Output) -> Config:
     """Chat templates see the run's first day as today. In format 1, run.json's age tells it."""
     started = (output.folder / RECORD).stat().st_mtime if output.has_run() else time.time()
     date = config.data.date or datetime.date.fromtimestamp(started)
-    data = config.data.model_copy(update={"date": date})
-    return config.model_copy(update={"data": data})
+    return load_config(config, [f"data.date={date}"])
 
 
 def refuse_masked(config: Config) -> None:

@@ -50,15 +50,10 @@ def read_record(folder: Folder) -> Record:
     return Record(config, contents, stored.get("id"), stored["format"], needs_change)
 
 
-def by_key(contents: dict[str, Any]) -> dict[str, Any]:
-    """Contents that are named in words, under their keys."""
-    keys = {words: key for key, words in CONTENTS.items()}
-    return {keys.get(words, words): value for words, value in contents.items()}
-
-
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     """Format 1 has phrases, such as `audit, of 9 updates` and `12 pairs, e2abc92054c1b80e`."""
-    contents = by_key(stored)
+    keys = {words: key for key, words in CONTENTS.items()}
+    contents = {keys.get(words, words): value for words, value in stored.items()}
     if contents.get("command", "").startswith("audit"):
         contents |= {"command": "audit", "updates": int(contents["command"].split()[2])}
     for key in ("train", "eval"):

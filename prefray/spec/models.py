@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -13,6 +14,30 @@ from prefray.config import Config
 from prefray.errors import PrefrayError, explained
 from prefray.model.source import ModelSource, locate
 from prefray.storage import Folder, fetched, folder_at
+
+
+@dataclass(frozen=True)
+class Models:
+    """A run's policy and reference, and what they allow its data to be."""
+
+    policy: ModelSource
+    reference: ModelSource | None
+    tokenizer: PreTrainedTokenizerBase
+    max_length: int
+    limit_length: bool
+    """Whether their positions, and not `data.max_length`, decide `max_length`."""
+    vocabulary_size: int
+
+
+def locate_models(config: Config) -> Models:
+    policy = locate_policy(config)
+    reference = locate_reference(config, policy)
+    both = {policy, reference or policy}
+    size = min(model.config().get_text_config().vocab_size for model in both)
+    tokenizer = policy_tokenizer(config, policy)
+    refuse_other_vocabulary(reference or policy, policy)
+    max_length = length_limit(config, both)
+    return Models(policy, reference, tokenizer, max_length, max_length in positions(both), size)
 
 
 def locate_policy(config: Config) -> ModelSource:

@@ -1,32 +1,21 @@
 """Everything that can be read and checked before Ray starts or any weights load."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
-from prefray.config import Config
-from prefray.data.account import account, refuse_losses
-from prefray.data.order import Order
+from prefray.config import Config, load_config
+from prefray.data.order import Mixture, Order, row_edges
 from prefray.data.pairset import PairSet
-from prefray.data.prepare import Preparer, split_by_prompt
-from prefray.data.prompts import PromptPreparer
 from prefray.errors import PrefrayError
-from prefray.model.source import ModelSource
+from prefray.rollout.judges.factory import judge_digest
 from prefray.rollout.judges.function import JudgeFunction
-from prefray.spec.generation import GenerationSpec, counting_prompts, prepare_generation
-from prefray.spec.models import (
-    length_limit,
-    locate_policy,
-    locate_reference,
-    policy_tokenizer,
-    positions,
-    refuse_other_vocabulary,
-)
+from prefray.spec.data import DataReader
+from prefray.spec.generation import GenerationSpec, prepare_generation
+from prefray.spec.models import Models, locate_models
+from prefray.spec.online import OfflineShare, prompts_per_batch, rows_digest
 
 
 @dataclass(frozen=True)
@@ -34,9 +23,7 @@ class RunSpec:
     """A run's config with its models and its data."""
 
     config: Config
-    policy: ModelSource
-    reference: ModelSource | None
-    tokenizer: PreTrainedTokenizerBase
+    models: Models
     train: PairSet
     """For an online run, its prompts: pairs whose replies are empty."""
     eval: PairSet | None
@@ -44,37 +31,22 @@ class RunSpec:
     report: dict[str, Any]
     """The account of the data, as `check --json` and summary.json give it."""
     generation: GenerationSpec | None = None
-
-    @property
-    def offline_share(self) -> PairSet | None:
-        """The pairs that an online run mixes into its batches."""
-        return (
-            self.generation.offline.pairs if self.generation and self.generation.offline else None
-        )
-
-    @property
-    def cache(self) -> Path | None:
-        return cache_folder(self.config)
+    offline_share: OfflineShare | None = None
+    digests: dict[str, str] = field(default_factory=dict)
+    """Of what an online run depends on besides `train` and `eval`, by its key in run.json."""
 
     @property
     def steps(self) -> int:
         return self.order.steps
 
     @property
-    def steps_per_epoch(self) -> int:
-        return self.order.steps_per_epoch
-
-    @property
-    def digests(self) -> dict[str, str]:
-        """Of any data besides `train` and `eval`, by a name for the message that it has changed."""
-        return self.generation.digests if self.generation else {}
+    def trained_sets(self) -> list[PairSet]:
+        return [self.train, self.offline_share.pairs] if self.offline_share else [self.train]
 
     @property
     def longest_pair(self) -> int:
-        """The most tokens of a prompt with all the replies that are trained on."""
-        sizes = [
-            int(pairs.tokens().max()) for pairs in filter(None, [self.train, self.offline_share])
-        ]
+        """The most tokens of a prompt with two replies, which always share a pack."""
+        sizes = [int(pairs.tokens().max()) for pairs in self.trained_sets]
         if self.generation and (online := self.config.online):
             replies = online.samples if online.pairs == "all" else 2
             row = self.generation.longest_row
@@ -84,11 +56,7 @@ class RunSpec:
     @cached_property
     def longest_row(self) -> int:
         """The most tokens of a prompt with one reply."""
-        read = max(
-            int(np.max(pairs.column("prompt_length") + pairs.column(f"{side}_length")))
-            for pairs in filter(None, [self.train, self.eval, self.offline_share])
-            for side in ("chosen", "rejected")
-        )
+        read = max(pairs.longest_row() for pairs in filter(None, [*self.trained_sets, self.eval]))
         return max(read, self.generation.longest_row if self.generation else 0)
 
 
@@ -99,66 +67,62 @@ def prepare_run(
     judge: JudgeFunction | None = None,
 ) -> RunSpec:
     """Rows from Python take the place of the config's sources."""
+    config = without_replaced_sources(config, train_data, eval_data)
+    refuse_unused(config, train_data, eval_data, judge)
+    models, online, seed = locate_models(config), config.online, config.seed
+    reader = DataReader(config.data, models, config.cache_dir, train_data, eval_data)
+    train, held_out, report = reader.splits(seed, online.max_new_tokens if online else None)
+    order = order_of(train, config)
+    report["pairs_per_epoch"] = order.mixture.quotas
+    report["unit"] = "prompts" if online else "pairs"
+    spec = RunSpec(config, models, train, held_out, order, report)
+    if online:
+        return as_online(spec, reader, judge)
+    if settings := config.eval.win_rate:
+        if not held_out:
+            raise PrefrayError("eval.win_rate has no effect without data.eval or data.eval_share")
+        prompts, report["offline"] = reader.again(held_out, settings.max_new_tokens), None
+        return replace(spec, generation=prepare_generation(settings, models, seed, judge, prompts))
+    return spec
+
+
+def as_online(spec: RunSpec, reader: DataReader, judge: JudgeFunction | None) -> RunSpec:
+    """Complete a spec whose data has been read as prompts."""
+    config, online, held_out, share = spec.config, spec.config.online, spec.eval, None
+    assert online
+    generation = prepare_generation(online, spec.models, config.seed, judge, held_out, spec.train)
+    digests = {"judge": judge_digest(online.judge, judge), "prompts": rows_digest(spec.train)}
+    if held_out:
+        digests["held_out_prompts"] = rows_digest(held_out)
+    if online.offline_share:
+        share = OfflineShare(reader, online, held_out, config.train.batch_size, config.seed)
+        digests["offline_pairs"] = share.digest
+    spec.report["offline"] = share and share.report
+    pairs = reader.pairs_of(held_out) if held_out else None
+    return replace(spec, eval=pairs, generation=generation, offline_share=share, digests=digests)
+
+
+def order_of(pairs: PairSet, config: Config) -> Order:
+    data, train, size = config.data, config.train, config.train.batch_size
+    edges = row_edges(pairs) if train.batch_unit == "row" else np.arange(len(pairs) + 1)
+    mixture = Mixture(pairs.column("source")[edges[:-1]], data.train, config.seed, data.shuffle)
+    return Order(
+        mixture, edges, prompts_per_batch(config.online, size) if config.online else size, train
+    )
+
+
+def without_replaced_sources(config: Config, train_data: Any, eval_data: Any) -> Config:
     given = {"train": train_data, "eval": eval_data}
-    given = {k: list(rows) if isinstance(rows, Iterator) else rows for k, rows in given.items()}
-    data = config.data.model_copy(update={k: [] for k, rows in given.items() if rows is not None})
-    config = config.model_copy(update={"data": data})
-    evaluates = bool(data.eval) or eval_data is not None
+    return load_config(config, [f"data.{k}=[]" for k, rows in given.items() if rows is not None])
+
+
+def refuse_unused(config: Config, train_data: Any, eval_data: Any, judge: object) -> None:
+    data = config.data
     if not data.train and train_data is None:
         raise PrefrayError("data.train is required")
-    if config.eval.every and not (evaluates or data.eval_share):
+    if config.eval.every and not (data.eval or data.eval_share or eval_data is not None):
         raise PrefrayError("eval.every has no effect without data.eval or data.eval_share")
     if eval_data is not None and data.eval_share:
         raise PrefrayError("data.eval_share has no effect when eval_data is given")
     if judge is not None and not config.generation:
         raise PrefrayError("judge= has no effect without the section online or eval.win_rate")
-
-    policy = locate_policy(config)
-    reference = locate_reference(config, policy)
-    models = {policy, reference or policy}
-    size = min(model.config().get_text_config().vocab_size for model in models)
-    tokenizer = policy_tokenizer(config, policy)
-    refuse_other_vocabulary(reference or policy, policy)
-    max_length = length_limit(config, models)
-
-    preparer = Preparer(data, tokenizer, max_length, cache_folder(config))
-    if online := config.online:
-        preparer = PromptPreparer(
-            data, tokenizer, max_length, preparer.cache, online.max_new_tokens
-        )
-
-    def usable(purpose: str) -> tuple[PairSet, dict[str, Any]]:
-        read = preparer.read(getattr(data, purpose), purpose, given[purpose])
-        report = account(read, tokenizer)
-        refuse_losses(report, data.max_skipped, model_limits=max_length in positions(models))
-        if (largest := read.pairs.column("largest_id").max()) >= size:
-            raise PrefrayError(f"the tokenizer gives the id {largest}; the model has only {size}")
-        return read.pairs, report
-
-    train, report = usable("train")
-    held_out, report["eval"] = usable("eval") if evaluates else (None, None)
-    if data.eval_share:
-        train, held_out = split_by_prompt(train, data.eval_share, config.seed)
-        if not held_out:
-            raise PrefrayError("data.eval_share needs two prompts or more, and there is one")
-    order = Order(train, counting_prompts(config))
-    prompts = held_out.column("prompt_key") if held_out else np.zeros(0, np.uint64)
-    report |= {
-        "max_length": max_length,
-        "train_pairs": len(train),
-        "eval_pairs": len(prompts),
-        "eval_overlap": int(np.isin(prompts, train.column("prompt_key")).sum()),
-        "pairs_per_epoch": order.quotas,
-    }
-    generation = None
-    if config.generation:
-        generation, held_out = prepare_generation(
-            config, policy, preparer, train, held_out, given, judge
-        )
-        report["offline"] = generation.offline and generation.offline.report
-    report["unit"] = "prompts" if online else "pairs"
-    return RunSpec(config, policy, reference, tokenizer, train, held_out, order, report, generation)
-
-
-def cache_folder(config: Config) -> Path | None:
-    return Path(config.cache_dir).expanduser() if config.cache_dir else None

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from prefray.data.pairs import Logps, Pair
+from prefray.data.groups import Group, Scores, select
 from prefray.errors import PrefrayError
 from prefray.model import lora
 from prefray.model.load import load, local_device, skeleton
@@ -49,23 +49,24 @@ def hold(trainer: TrainerWorker, source: ModelSource, trained: bool) -> bool:
 
 
 def loaded(trainer: TrainerWorker, source: ModelSource, trained: bool) -> ScoringWorker:
-    config = trainer.config
     with source.unchanged():
         model = load(source, "fp32")
-        lora.adapt(model, source, config.model.lora if trained else None)
+        lora.adapt(model, source, trainer.policy.lora if trained else None)
         model.requires_grad_(False).to(local_device())
-    role = ScoringWorker(*choose_scorer(model, trainer.policy.max_length))
-    role.set_plan(MemoryPlan(max(1, trainer.tokens_per_pack // 2), recompute=False))
-    return role
+    worker = ScoringWorker(*choose_scorer(model, trainer.policy.max_length))
+    worker.set_plan(MemoryPlan(max(1, trainer.tokens_per_pack // 2), recompute=False))
+    return worker
 
 
-def score(trainer: TrainerWorker, pairs: Sequence[Pair]) -> Logps:
+def score(trainer: TrainerWorker, groups: Sequence[Group]) -> Scores:
     """Each rank scores a share. One that runs out of memory gives NaN."""
-    logps, own = np.zeros((len(pairs), 2), np.float32), slice(trainer.rank, None, trainer.ranks)
-    logps[own] = np.nan
+    owners = np.repeat(np.arange(len(groups)), [len(group.replies) for group in groups])
+    own = np.flatnonzero(owners % trainer.ranks == trainer.rank)
+    scores = np.zeros(len(owners), np.float32)
+    scores[own] = np.nan
     with suppress(PrefrayError):
-        logps[own] = held[0].score(pairs[own]) if pairs[own] else 0
-    return summed(trainer, logps)
+        scores[own] = held[0].score(select(groups, own)) if len(own) else 0
+    return summed(trainer, scores)
 
 
 def release(_: TrainerWorker) -> None:
@@ -74,7 +75,7 @@ def release(_: TrainerWorker) -> None:
     torch.cuda.empty_cache()
 
 
-def summed(trainer: TrainerWorker, values: Logps) -> Logps:
+def summed(trainer: TrainerWorker, values: Scores) -> Scores:
     if trainer.ranks > 1:
         dist.all_reduce(torch.from_numpy(values))
     return values

@@ -16,6 +16,8 @@ type Question = tuple[int, ...]
 
 
 class JudgeWorker:
+    """Puts each case's questions to the judge, and collects the answers in verdicts."""
+
     def __init__(self, judge_factory: JudgeFactory, precision: Precision = "fp32") -> None:
         self.backend = judge_factory(precision)
 

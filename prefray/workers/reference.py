@@ -11,7 +11,7 @@ from prefray.workers.scoring import ScoringWorker
 
 
 class ReferenceWorker(ScoringWorker):
-    """Scores pairs with a model that never changes."""
+    """Scores replies with a model that never changes."""
 
     def __init__(
         self, source: ModelSource, precision: Precision, max_length: int, gpus: int = 1

@@ -1,30 +1,42 @@
-"""What the trainer and the reference share: a model that scores pairs within a token budget."""
+"""What the trainer and the reference share: a model that scores groups within a token budget."""
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prefray.data.pairs import Logps, Pair, families
+from prefray.data.groups import Group, Scores, select
 from prefray.errors import NeedsChange, UpdateRefused
 from prefray.model.memory import LARGEST_PACK, MemoryPlan, OutOfMemory
-from prefray.model.oom import is_out_of_memory
+from prefray.model.oom import is_out_of_memory, memory_sizes
 from prefray.model.score import PackedScorer, Scorer, ScoringPath
 
-type Work = Callable[[list[int], bool], Tensor]
-"""Scores the pairs with these indices. The flag is false for filler, which must weigh nothing."""
+type Packs = list[list[int]]
+"""For each forward pass, the numbers of its replies."""
+type Backward = Callable[[Tensor, list[int]], None]
+"""Gets a pack's scores and the numbers of its replies. Filler has a score and no number."""
+
+
+class PackTooLarge(Exception):
+    """Memory ran out on a pack of these groups."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = groups
 
 
 class ScoringWorker:
+    """Scores groups in packs, and in smaller ones once memory has run out."""
+
     rank, ranks = 0, 1
     retries = True
     """Whether it can go on by itself when memory runs out."""
 
     def __init__(self, scorer: Scorer, why_plain: str | None) -> None:
         self.scorer, self.why_plain = scorer, why_plain
-        self.forward: Callable[[Sequence[Pair]], Tensor] = scorer
+        self.forward: Callable[[Sequence[Group]], Tensor] = scorer
         self.tokens_per_pack = LARGEST_PACK[scorer.device.type]
 
     def plain_path_reason(self) -> str | None:
@@ -45,58 +57,67 @@ class ScoringWorker:
             self.scorer.recompute_activations()
 
     @torch.no_grad()
-    def score(self, pairs: Sequence[Pair]) -> Logps:
-        """Each pair's summed log-probabilities: the chosen reply's, then the rejected one's."""
+    def score(self, groups: Sequence[Group]) -> Scores:
+        """One score for each reply, group after group."""
+        return self.within_memory(lambda: self.run(groups, self.packs(groups))).numpy()
 
-        def work(members: list[int], _: bool) -> Tensor:
-            return self.forward([pairs[index] for index in members])
+    def packs(self, groups: Sequence[Group]) -> Packs:
+        return self.scorer.packs(groups, self.tokens_per_pack, self.ranks)
 
-        return self.by_pack(pairs, work).numpy()
+    def run(
+        self, groups: Sequence[Group], packs: Packs, backward: Backward | None = None
+    ) -> Tensor:
+        """Do this rank's packs, and return every reply's score on the CPU.
 
-    def by_pack(self, pairs: Sequence[Pair], work: Work) -> Tensor:
-        """Do this rank's packs, and return every pair's scores on the CPU.
-
-        Nothing waits for the device until the last pack has been queued. If memory runs out, it
-        starts again with less in memory at once.
+        Nothing waits for the device until the last pack has been queued.
         """
-        while True:
-            packs = self.scorer.packs(pairs, self.tokens_per_pack, self.ranks)
-            done, parts = [], []
+        scores = torch.zeros(sum(len(group.replies) for group in groups))
+        done, parts = [], []
+        for numbers in packs[self.rank :: self.ranks]:
+            # Ranks exchange weights in step, so one without a pack still has to work.
+            packed = select(groups, numbers) or [self.filler(groups)]
             try:
-                for members in packs[self.rank :: self.ranks]:
-                    # Ranks exchange weights in step, so one without a pack still has to work.
-                    scores = work(members or [cheapest(self.scorer, pairs)], bool(members))
-                    done += members
-                    parts.append(scores[: len(members)])
-                logps = torch.zeros(len(pairs), 2)
-                logps[done] = torch.cat(parts).cpu()
-                break
+                own = self.forward(packed)
+                if backward:
+                    backward(own, numbers)
             except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            # Only out here has the traceback let go of the failed attempt's tensors.
-            self.use_less_memory([pairs[index] for index in members] or pairs)
+                if is_out_of_memory(error):
+                    raise PackTooLarge(packed) from None
+                raise
+            done += numbers
+            parts.append(own.detach()[: len(numbers)])
+        scores[done] = torch.cat(parts).cpu()
         if self.ranks > 1:
-            dist.all_reduce(logps)
-        return logps
+            dist.all_reduce(scores)
+        return scores
 
-    def use_less_memory(self, failed: Sequence[Pair]) -> None:
-        tokens = sum(map(self.scorer.cost, families(failed)))
-        if len(failed) > 1:
+    def filler(self, groups: Sequence[Group]) -> Group:
+        single = (replace(group, replies=group.replies[:1]) for group in groups)
+        return min(single, key=self.scorer.cost)
+
+    def within_memory(self, work: Callable[[], Tensor]) -> Tensor:
+        """If memory runs out, start the work again with less in memory at once."""
+        while True:
+            try:
+                return work()
+            except PackTooLarge as error:
+                failed = error.groups
+            # Only out here has the traceback let go of the failed attempt's tensors.
+            self.use_less_memory(failed)
+
+    def use_less_memory(self, failed: Sequence[Group]) -> None:
+        tokens = sum(map(self.scorer.cost, failed))
+        if len(failed) > 1 or len(failed[0].replies) > 2:
             plan = MemoryPlan(min(tokens, self.tokens_per_pack) // 2 or 1, self.scorer.recomputes)
         elif not self.scorer.recomputes:
             plan = MemoryPlan(self.tokens_per_pack, recompute=True)
         else:
             raise (UpdateRefused if self.retries else NeedsChange)(
                 f"out of memory on row {failed[0].row} alone, which has {tokens} tokens."
-                " Lower data.max_length, or use a smaller model"
+                f" {memory_sizes()}. Lower data.max_length, or set model.lora"
             )
         if not self.retries:
             raise OutOfMemory(plan)
         gc.collect()
         torch.cuda.empty_cache()
         self.set_plan(plan)
-
-
-def cheapest(scorer: Scorer, pairs: Sequence[Pair]) -> int:
-    return min(range(len(pairs)), key=lambda index: scorer.cost(pairs[index]))

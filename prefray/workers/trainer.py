@@ -4,60 +4,51 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from prefray.backends.base import Backend, OptimizerStep, PolicySpec
 from prefray.backends.native import Fsdp, SingleProcess
 from prefray.backends.zero import Zero
-from prefray.config import Config
-from prefray.data.pairs import Logps, Pair
+from prefray.data.groups import Batch, Group, Scores, select
 from prefray.errors import PrefrayError, UpdateRefused, explained, name_rows
-from prefray.losses import LossFunction
 from prefray.model import lora
 from prefray.model.export import Weights
 from prefray.model.exporter import Exporter
-from prefray.model.load import Precision
 from prefray.model.memory import MemoryPlan, choose_plan, free_bytes
 from prefray.model.objective import UNGUIDED, Guidance, Objective, Targets
-from prefray.model.source import ModelSource
+from prefray.model.pack import send
 from prefray.model.weights import plain_weights
 from prefray.storage import Folder
-from prefray.workers.scoring import ScoringWorker
+from prefray.workers.scoring import Packs, ScoringWorker
 
 
 @dataclass(frozen=True)
 class Update:
+    """What the trainer reports of one optimizer step."""
+
     metrics: dict[str, float | None]
-    logps: Logps
-    margins: NDArray[np.float32]
-    """Each pair's margin. Like `logps`, it is from before the update."""
+    scores: Scores
+    """A row for each example, from before the update."""
     plan: MemoryPlan
     """Differs from the first plan once memory has run out."""
 
 
 class TrainerWorker(ScoringWorker):
-    """One rank. All ranks get the same calls with the same arguments, and give the same results."""
+    """One rank of the policy. All ranks get the same calls, and give the same results."""
 
-    def __init__(
-        self,
-        model: ModelSource,
-        precision: Precision,
-        max_length: int,
-        config: Config,
-        loss: LossFunction | None = None,
-    ) -> None:
-        self.config, self.objective, self.updates = config, Objective(config.loss, loss), 0
-        self.policy = policy = PolicySpec(model, precision, max_length, config)
+    def __init__(self, policy: PolicySpec, objective: Objective) -> None:
+        self.policy, self.objective, self.updates = policy, objective, 0
+        model, precision = policy.source, policy.precision
         self.backend: Backend
         with model.unchanged():
-            if config.trainer.is_distributed:
+            if policy.trainer.is_distributed:
                 self.rank, self.ranks, self.retries = dist.get_rank(), dist.get_world_size(), False
-                sharded = Zero if config.trainer.backend == "deepspeed" else Fsdp
+                sharded = Zero if policy.trainer.backend == "deepspeed" else Fsdp
                 self.backend = sharded(policy)
             else:
                 self.backend = SingleProcess(policy)
@@ -78,71 +69,87 @@ class TrainerWorker(ScoringWorker):
                 f" {state / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free."
                 " Raise trainer.workers, or set model.lora"
             )
-        asked = self.config.trainer
+        asked = self.policy.trainer
         return choose_plan(
             free - state, needs, longest_pair, device.type, asked.tokens_per_pack, asked.recompute
         )
 
     def step(
-        self,
-        pairs: Sequence[Pair],
-        reference: Logps,
-        learning_rate: float,
-        guidance: Guidance = UNGUIDED,
+        self, batch: Batch, reference: Scores, learning_rate: float, guidance: Guidance = UNGUIDED
     ) -> Update:
-        targets = Targets.of(pairs, reference, guidance)
+        """`reference` has a row for each example, like `batch.places`."""
+        targets = Targets.of(batch, reference, guidance)
         # Only a user's loss could draw random numbers. This way they need no saving.
-        torch.manual_seed(hash((self.config.seed, self.updates, self.rank)))
+        torch.manual_seed(hash((self.policy.seed, self.updates, self.rank)))
 
-        logps = self.accumulate(pairs, targets)
-        terms = self.objective.terms(logps, targets)
+        scores = self.within_memory(lambda: self.accumulate(batch, targets))
+        terms = self.objective.terms(scores, targets)
         loss, divisor = self.objective.reduce(terms, targets)
         if not math.isfinite(loss):
             divisor = math.nan  # The back end then drops the gradient.
-        with explained("the optimizer's state does not fit", torch.OutOfMemoryError):
-            norm = self.backend.step(
-                OptimizerStep(learning_rate, divisor, self.config.train.max_grad_norm)
-            )
-        if not math.isfinite(norm):
-            raise UpdateRefused(self.explain_non_finite(pairs, targets, terms))
+        step = OptimizerStep(learning_rate, divisor, self.policy.train.max_grad_norm)
+        if not math.isfinite(norm := self.backend.step(step)):
+            raise UpdateRefused(self.explain_non_finite(batch, targets, terms))
         self.updates += 1
         return Update(
             {"loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
-            | self.objective.metrics(logps, targets),
-            logps.numpy(),
-            self.objective.compare(logps, targets).margin.numpy(),
+            | self.objective.metrics(scores, targets),
+            scores.numpy(),
             MemoryPlan(self.tokens_per_pack, self.scorer.recomputes),
         )
 
-    def accumulate(self, pairs: Sequence[Pair], targets: Targets) -> Tensor:
-        """Compute the gradient, and return the pairs' scores."""
+    def accumulate(self, batch: Batch, targets: Targets) -> Tensor:
+        """Compute the gradient, and return each example's scores.
+
+        A pack's backward pass covers every example that has a reply in it, and takes the scores
+        of replies in other packs as constants. The sum over packs is the exact gradient.
+        """
         self.forget_gradient()  # An update that failed half way leaves one.
+        packs, device = self.packs(batch.groups), self.scorer.device
+        known = self.scores_across_packs(batch, packs).to(device, non_blocking=True)
 
-        def work(members: list[int], counts: bool) -> Tensor:
-            logps = self.forward([pairs[index] for index in members])
-            terms = self.objective.terms(logps, targets.take(members, logps.device))
-            self.backend.backward(terms.sum() * counts)
-            return logps.detach()
+        def backward(own: Tensor, numbers: list[int]) -> None:
+            if not numbers:
+                return self.backend.backward(0 * own.sum())
+            examples = np.flatnonzero(np.isin(batch.places, numbers).any(1)).tolist()
+            scores = known.index_put((send([np.array(numbers)], device),), own)
+            places = send([batch.places[examples]], device)
+            terms = self.objective.terms(scores[places], targets.take(examples, device))
+            self.backend.backward(terms.sum())
 
-        return self.by_pack(pairs, work)
+        return self.run(batch.groups, packs, backward)[torch.tensor(batch.places)]
 
-    def explain_non_finite(self, pairs: Sequence[Pair], targets: Targets, terms: Tensor) -> str:
+    @torch.no_grad()
+    def scores_across_packs(self, batch: Batch, packs: Packs) -> Tensor:
+        """A first pass over the replies of examples that span packs. Other replies get 0."""
+        pack_of = np.empty(len(batch.replies), int)
+        for index, numbers in enumerate(packs):
+            pack_of[numbers] = index
+        present, homes = batch.places >= 0, pack_of[batch.places]
+        spanning = ((homes != homes[:, :1]) & present).any(1)
+        needed = np.unique(batch.places[spanning[:, None] & present]).tolist()
+        scores = torch.zeros(len(batch.replies))
+        if groups := select(batch.groups, needed):
+            scores[needed] = self.run(groups, self.packs(groups))
+        return scores
+
+    def explain_non_finite(self, batch: Batch, targets: Targets, terms: Tensor) -> str:
         """Name the rows that are not finite by themselves: in a pack, a NaN spreads to others."""
         suspects = (~terms.isfinite()).nonzero()[:, 0].tolist()
-        culprits = set()
-        for index in suspects or range(len(pairs)):
+        culprits, rows = set(), batch.rows
+        for index in suspects or range(len(batch)):
             own = targets.take([index], terms.device)
-            term = self.objective.terms(self.accumulate([pairs[index]], own), own)
+            scores = self.within_memory(partial(self.accumulate, batch.take([index]), own))
+            term = self.objective.terms(scores, own)
             norm = self.backend.step(OptimizerStep(0.0, 1.0, None, applies=False))
             if not math.isfinite(term.item() if suspects else norm):
-                culprits.add(pairs[index].row)
+                culprits.add(rows[index])
         fault = f"the {'loss' if suspects else 'gradient'} is not finite"
         if culprits:
             return f"{fault} on {name_rows(list(culprits))}"
-        rows = name_rows(list({pair.row for pair in pairs}))
-        return f"{fault} on {rows} together, but on none alone"
+        return f"{fault} on {name_rows(list(set(rows)))} together, but on none alone"
 
-    def use_less_memory(self, failed: Sequence[Pair]) -> None:
+    def use_less_memory(self, failed: Sequence[Group]) -> None:
         self.forget_gradient()
         super().use_less_memory(failed)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import prefray
+from prefray.api import audit as module
 from prefray.api.audit import audit
-from prefray.driver import audit as module
 from tests.helpers import prepare, read_metrics, text_rows
 from tests.rundir.folders import snapshot
 

@@ -6,12 +6,14 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import prefray
-from prefray.api.evaluate import as_recorded, held_out_spec
-from prefray.cli import app
+from prefray.api.evaluate import held_out, recorded
+from prefray.commands import app
+from prefray.data.pairs import batch_of
 from prefray.driver.evaluate import rounding_caveat
 from prefray.errors import PrefrayError
-from prefray.model.objective import Objective, Targets
+from prefray.model.objective import PairObjective, Targets
 from prefray.report.describe import eval_line
+from prefray.rundir.identity import as_before
 from prefray.rundir.output import Output
 from prefray.spec.run import prepare_run
 from tests.helpers import (
@@ -23,7 +25,6 @@ from tests.helpers import (
     text_rows,
     write_jsonl,
 )
-from tests.rollout.helpers import letters
 
 JUDGE = "def sings(prompts, replies): return [reply.count('s') for reply in replies]"
 
@@ -57,9 +58,9 @@ def test_eval_holds_out_what_an_offline_run_held_out_though_it_skipped_a_row(
     run, output = prepare_run(config(*split)), Output(str(tmp_path / "output"))
     with output.opened():
         output.record(run.config, {})
-        spec = held_out_spec(config(*split, section), None, letters)
+        pairs, prompts = held_out(config(*split, section), run.models, None)
     expected = run.eval.column("row").tolist()
-    assert spec.eval.column("row").tolist() == [p.row for p in spec.generation.held_out] == expected
+    assert pairs.column("row").tolist() == prompts.column("row").tolist() == expected
 
 
 @pytest.mark.usefixtures("cluster")
@@ -85,9 +86,11 @@ def test_a_short_run_in_bf16_reports_what_its_export_scores(config, tmp_path):
 @pytest.mark.parametrize(("movement", "below"), [(0, True), (0.05, True), (5, False)])
 def test_margins_that_bf16_cannot_measure_are_marked(config, movement, below):
     reference = torch.full((3, 2), -40.0)
-    targets = Targets.of(random_pairs([(4, 20, 30)] * 3), reference.numpy())
+    targets = Targets.of(batch_of(random_pairs([(4, 20, 30)] * 3)), reference.numpy())
     logps = reference + torch.tensor([movement, 0])
-    assert rounding_caveat(Objective(config().loss), logps, targets) == {"below_rounding": below}
+    assert rounding_caveat(PairObjective(config().loss), logps, targets) == {
+        "below_rounding": below
+    }
 
 
 def test_eval_takes_the_commits_that_the_run_recorded(config, tmp_path):
@@ -95,7 +98,8 @@ def test_eval_takes_the_commits_that_the_run_recorded(config, tmp_path):
     output = Output(str(tmp_path / "output"))
     with output.opened():
         output.record(config(*names, "model.revision=abc", "reference.revision=def"), {})
-        found, asked = as_recorded(config(*names)), as_recorded(config(*names, "model.revision=v2"))
+        given = config(*names), config(*names, "model.revision=v2")
+        found, asked = (as_before(settings, recorded(settings)) for settings in given)
     assert (found.model.revision, found.reference.revision) == ("abc", "def")
     assert asked.model.revision == "v2"
 

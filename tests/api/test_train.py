@@ -13,10 +13,19 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import prefray
-from benchmarks.peer import train_with_trl
 from prefray.cluster.actor import Actor
+from prefray.driver.reference_group import score_groups
 from prefray.spec.run import prepare_run
-from tests.helpers import make_model, own_logps, read_metrics, save_model, text_rows
+from tests.api.oracle import train_with_trl
+from tests.helpers import (
+    assistant,
+    make_model,
+    own_logps,
+    read_metrics,
+    save_model,
+    text_rows,
+    user,
+)
 from tests.rundir.folders import snapshot
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -32,11 +41,17 @@ SHARED_WITH_TRL = [
 ]
 
 
+def as_chat(row):
+    replies = {side: [assistant(row[side])] for side in ("chosen", "rejected")}
+    return {"prompt": [user(row["prompt"])], **replies}
+
+
 def live_actors():
     return sum(a["State"] != "DEAD" for a in ray._private.state.actors().values())
 
 
-def test_ten_updates_match_trl(config, model):
+@pytest.mark.parametrize("form", [dict, as_chat])
+def test_ten_updates_from_the_rows_text_match_trl(config, model, tmp_path, form):
     settings = config(
         "train.batch_size=4",
         "train.learning_rate=1e-3",
@@ -44,14 +59,13 @@ def test_ten_updates_match_trl(config, model):
         "train.epochs=2",
         "trainer.tokens_per_pack=40",
     )
-    rows, held_out = text_rows(20), text_rows(11, seed=1)
+    rows, held_out = list(map(form, text_rows(20))), list(map(form, text_rows(11, seed=1)))
     summary, folder = prefray.train(settings, train_data=rows, eval_data=held_out)
 
     spec = prepare_run(settings, rows, held_out)
-    expected = train_with_trl(
-        model, [spec.train.take(batch) for batch in spec.order], micro_batch=2, bf16=False,
-        learning_rate=1e-3, weight_decay=0.5, lr_scheduler_type="cosine", warmup_steps=1,
-    )  # fmt: skip
+    in_order = [rows[index] for batch in spec.order for index in batch]
+    optimizer = {"learning_rate": 1e-3, "weight_decay": 0.5, "warmup_steps": 1}
+    expected = train_with_trl(model, in_order, tmp_path / "trl", batch_size=4, **optimizer)
     metrics = read_metrics(folder.parent)
     assert [(line["step"], line["pairs"]) for line in metrics] == [(n, 4) for n in range(1, 11)]
     for line, peer in zip(metrics, expected, strict=True):
@@ -137,8 +151,11 @@ def test_the_cache_serves_sweeps_and_follows_the_weights(config, tmp_path):
 def test_references_run_ahead_and_are_released_when_done(config, monkeypatch):
     calls, send = [], Actor.send
 
+    def name_called(method, *arguments):
+        return "score" if score_groups in arguments[:1] else method.__name__
+
     def spy(actor, message, *options):
-        calls.append((pickle.loads(message)[1][0].__name__, id(actor)))
+        calls.append((name_called(*pickle.loads(message)[1]), id(actor)))
         return send(actor, message, *options)
 
     monkeypatch.setattr(Actor, "send", spy)

@@ -1,8 +1,9 @@
 """Every sharded back end against one plain process, on real Ray actors."""
 
+import itertools
 import math
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,17 +11,28 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from prefray.backends.base import PolicySpec
 from prefray.cluster.actor import gather
 from prefray.cluster.rendezvous import host_rendezvous, join_ranks
 from prefray.cluster.request import ResourceRequest, RoleNeeds
 from prefray.cluster.worker_group import WorkerGroup
 from prefray.config import RoleConfig
+from prefray.data.pairs import batch_of
 from prefray.errors import UpdateRefused
 from prefray.model.memory import MemoryPlan
+from prefray.model.objective import PairObjective
 from prefray.model.source import locate
 from prefray.workers import exact
 from prefray.workers.trainer import TrainerWorker
-from tests.helpers import make_model, own_logps, random_pairs, relative_error, save_model
+from tests.helpers import (
+    by_pair,
+    make_model,
+    make_pair,
+    own_logps,
+    random_pairs,
+    relative_error,
+    save_model,
+)
 from tests.workers.starts import loaded, save_start
 
 pytestmark = pytest.mark.slow
@@ -68,7 +80,8 @@ def trainer(workers, config):
 
     def make(ranks, overrides="", precision="fp32", budget=30, recompute=False, loss=None):
         settings = config(f"trainer.workers={ranks or 1}", *overrides.split())
-        arguments = (locate(settings.model.name), precision, 1024, settings, loss)
+        policy = PolicySpec.of(settings, locate(settings.model.name), precision, 1024)
+        arguments = policy, PairObjective(settings.loss, loss)
         if not ranks:
             role = TrainerWorker(*arguments)
             return lambda method, *args: method(role, *args)
@@ -82,7 +95,8 @@ def trainer(workers, config):
 def updates(call, rate=1e-2):
     """Uneven packs, then a batch of one pair, which leaves the other ranks only filler."""
     steps = [
-        call(TrainerWorker.step, PAIRS[:count], REFERENCE[:count], rate) for count in (7, 1, 7)
+        call(TrainerWorker.step, batch_of(PAIRS[:count]), REFERENCE[:count], rate)
+        for count in (7, 1, 7)
     ]
     return [step.metrics[name] for step in steps for name in ("loss", "grad_norm")]
 
@@ -100,7 +114,9 @@ def test_ranks_match_one_process(trainer, backend, settings):
     assert updates(sharded) == pytest.approx(updates(plain), rel=1e-4)
     assert sharded(TrainerWorker.plain_path_reason) is None
     np.testing.assert_allclose(
-        sharded(TrainerWorker.score, PAIRS), plain(TrainerWorker.score, PAIRS), 1e-4
+        by_pair(partial(sharded, TrainerWorker.score), PAIRS),
+        by_pair(partial(plain, TrainerWorker.score), PAIRS),
+        1e-4,
     )
     assert relative_error(weights(sharded), weights(plain)) < 1e-4
 
@@ -117,9 +133,22 @@ def test_other_counts_match_too_and_with_recomputing(trainer, ranks, backend):
 @pytest.mark.parametrize("signal", [0, 7])
 def test_the_signal_may_be_in_any_pack(trainer, backend, signal):
     pairs = [replace(p, weight=float(p.row == signal)) for p in random_pairs([(9, 5, 7)] * 8)]
-    arguments = (TrainerWorker.step, pairs, np.zeros((8, 2), np.float32), 1e-3)
+    arguments = (TrainerWorker.step, batch_of(pairs), np.zeros((8, 2), np.float32), 1e-3)
     norm = trainer(2, backend, budget=20)(*arguments).metrics["grad_norm"]
     assert norm == pytest.approx(trainer(0)(*arguments).metrics["grad_norm"], rel=1e-4)
+
+
+@split_weights
+@pytest.mark.parametrize("family", ["llama", "bloom"])
+def test_a_group_may_span_ranks(trainer, tmp_path, backend, family):
+    """Five replies leave a part of one, which the plain path must keep in step with the rest."""
+    start = f"model.name={save_model(tmp_path / family, family)}"
+    replies = [[first] * 9 for first in range(5, 10)]
+    batch = batch_of([make_pair([4] * 9, *two) for two in itertools.combinations(replies, 2)])
+    arguments = (TrainerWorker.step, batch, np.zeros((10, 2), np.float32), 1e-3)
+    plain, sharded = trainer(0, start), trainer(2, f"{backend} {start}")
+    for _ in range(2):
+        assert sharded(*arguments).metrics == pytest.approx(plain(*arguments).metrics, rel=1e-3)
 
 
 @every_backend
@@ -131,7 +160,9 @@ def test_bf16_keeps_exact_masters_and_tiny_steps(trainer, backend):
     long = random_pairs([(900, 8, 8)])  # Rounded rotary frequencies would show here.
     plain = trainer(0, precision="bf16")
     np.testing.assert_allclose(
-        sharded(TrainerWorker.score, long), plain(TrainerWorker.score, long), 2e-3
+        by_pair(partial(sharded, TrainerWorker.score), long),
+        by_pair(partial(plain, TrainerWorker.score), long),
+        2e-3,
     )
 
 
@@ -141,11 +172,13 @@ def test_a_refused_or_empty_gradient_leaves_the_run_able_to_go_on(trainer, backe
     sharded, broken = trainer(2, f"{backend} loss.type=hinge", precision), REFERENCE.copy()
     start, broken[2, 0] = weights(sharded), math.nan
     with pytest.raises(UpdateRefused, match=r"not finite on row 2$"):
-        sharded(TrainerWorker.step, PAIRS, broken, 1e-2)
+        sharded(TrainerWorker.step, batch_of(PAIRS), broken, 1e-2)
     satisfied = REFERENCE + np.float32([0, 1e4])
-    assert sharded(TrainerWorker.step, PAIRS, satisfied, 1e-2).metrics["grad_norm"] == 0
+    assert sharded(TrainerWorker.step, batch_of(PAIRS), satisfied, 1e-2).metrics["grad_norm"] == 0
     assert torch.equal(weights(sharded), start)
-    assert math.isfinite(sharded(TrainerWorker.step, PAIRS, REFERENCE, 1e-2).metrics["grad_norm"])
+    assert math.isfinite(
+        sharded(TrainerWorker.step, batch_of(PAIRS), REFERENCE, 1e-2).metrics["grad_norm"]
+    )
 
 
 @split_weights
@@ -172,7 +205,9 @@ def test_other_architectures_stored_in_bf16(
     assert (sharded(TrainerWorker.plain_path_reason) is None) == (path == "fast")
     sharded(TrainerWorker.export, tmp_path / "out")
     exported = own_logps(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PAIRS)
-    np.testing.assert_allclose(exported.detach(), sharded(TrainerWorker.score, PAIRS), 1e-4)
+    np.testing.assert_allclose(
+        exported.detach(), by_pair(partial(sharded, TrainerWorker.score), PAIRS), 1e-4
+    )
 
 
 @split_weights
@@ -187,7 +222,9 @@ def test_an_export_gives_the_trainers_scores(trainer, tmp_path, backend, lora):
         loaded = PeftModel.from_pretrained(loaded, tmp_path / "out")
     assert loaded.get_input_embeddings().weight is loaded.get_output_embeddings().weight
     np.testing.assert_allclose(
-        own_logps(loaded, PAIRS).detach(), sharded(TrainerWorker.score, PAIRS), 1e-5
+        own_logps(loaded, PAIRS).detach(),
+        by_pair(partial(sharded, TrainerWorker.score), PAIRS),
+        1e-5,
     )
 
 
@@ -207,7 +244,9 @@ def test_every_kind_of_start_exports_what_was_trained(trainer, tmp_path, backend
     assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-3)
     sharded(TrainerWorker.export, tmp_path / "out")
     exported = own_logps(loaded(tmp_path / "out", auto, kind), PAIRS).detach()
-    np.testing.assert_allclose(exported, sharded(TrainerWorker.score, PAIRS), 1e-5)
+    np.testing.assert_allclose(
+        exported, by_pair(partial(sharded, TrainerWorker.score), PAIRS), 1e-5
+    )
 
 
 @split_weights
@@ -219,7 +258,9 @@ def test_ranks_in_bf16_can_score_as_their_export_does(trainer, model, tmp_path, 
     exported = own_logps(loaded(tmp_path / "out", AutoModelForCausalLM), PAIRS).detach()
     assert sharded(exact.hold, locate(str(model)), True)
     for count in (7, 1):
-        np.testing.assert_allclose(sharded(exact.score, PAIRS[:count]), exported[:count], 1e-5)
+        np.testing.assert_allclose(
+            by_pair(partial(sharded, exact.score), PAIRS[:count]), exported[:count], 1e-5
+        )
 
 
 @every_backend

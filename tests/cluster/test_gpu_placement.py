@@ -16,7 +16,7 @@ import prefray
 from prefray.cluster import worker_group
 from prefray.cluster.actor import gather
 from prefray.cluster.place import in_order
-from prefray.cluster.placement import Placement
+from prefray.cluster.placement import Placement, role_needs
 from tests.cluster.helpers import SMALL_STORE, autoscaling, head_node, reservations
 from tests.helpers import text_rows
 
@@ -56,7 +56,8 @@ def placement(nodes, config):
         labels = [
             f"{role}.labels.{pool}=yes" for role in roles if f"{role}.labels" not in overrides
         ]
-        return Placement(config(*labels, *overrides.split()))
+        settings = config(*labels, *overrides.split())
+        return Placement(role_needs(settings), settings.cluster)
 
     yield make
     assert reservations() == []

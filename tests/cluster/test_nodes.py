@@ -13,7 +13,7 @@ import pytest
 import ray
 
 import prefray
-from prefray.cluster.placement import Placement
+from prefray.cluster.placement import Placement, role_needs
 from tests.cluster.helpers import SMALL_STORE, autoscaling, head_node, reservations
 from tests.helpers import read_metrics, text_rows, write_jsonl
 
@@ -121,8 +121,8 @@ def test_too_much_is_refused_and_leaves_no_reservation(nodes, config):
 def test_an_autoscaling_cluster_is_waited_for_within_what_it_can_have(nodes, config, capfd):
     with autoscaling({"CPU": 1}, most=4):
         with pytest.raises(prefray.PrefrayError, match="Available: 4 CPUs"):
-            Placement(config("trainer.workers=5", "trainer.cpus=1"))
-        placement = Placement(config("trainer.labels.name=late"))
+            Placement(role_needs(config("trainer.workers=5", "trainer.cpus=1")), config().cluster)
+        placement = Placement(role_needs(config("trainer.labels.name=late")), config().cluster)
     with ThreadPoolExecutor() as pool:
         hiring, shown = pool.submit(placement.start, "trainer"), ""
         while "Waiting up to 900 s for room for 1 trainer" not in shown and not hiring.done():

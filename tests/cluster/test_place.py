@@ -12,7 +12,7 @@ from prefray.cluster.request import ACCELERATOR
 
 def shares(settings, *nodes):
     requests, shortfall = place(role_needs(settings), nodes)
-    return shortfall or {request.want.role: request.gpus for request in requests}
+    return shortfall or {request.needs.role: request.gpus for request in requests}
 
 
 @pytest.mark.parametrize(

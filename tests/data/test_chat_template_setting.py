@@ -24,8 +24,8 @@ def test_another_template_is_trained_with_and_saved_with_the_tokenizer(place, tm
     (tmp_path / "own.json").write_text(json.dumps({"chat_template": OTHER}))
     make_tokenizer(OTHER).save_pretrained(tmp_path / "other")
     spec = job_with(tmp_path, place)
-    assert spec.tokenizer.decode(spec.train[0].prompt).startswith("Hello.<turn>")
-    spec.tokenizer.save_pretrained(tmp_path / "saved")
+    assert spec.models.tokenizer.decode(spec.train[0].prompt).startswith("Hello.<turn>")
+    spec.models.tokenizer.save_pretrained(tmp_path / "saved")
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == OTHER
 
 

@@ -1,20 +1,29 @@
 from collections import Counter
+from unittest.mock import MagicMock
 
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from prefray import load_config
-from prefray.data.order import Order
-from prefray.data.pairset import PairSet
+from prefray.spec.run import order_of
 
 
-def batches(sources, *overrides):
+def batches(sources, *overrides, rows=None):
     config = load_config({"output": "o", "model": {"name": "m"}}, overrides)
-    pairs = PairSet(pa.table({"source": sources}), np.arange(len(sources)))
-    return [batch.tolist() for batch in Order(pairs, config)]
+    columns = {"source": np.array(sources), "row": np.array(rows or range(len(sources)))}
+    pairs = MagicMock(column=columns.get, __len__=lambda _: len(sources))
+    return [batch.tolist() for batch in order_of(pairs, config)]
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=9), st.integers(1, 4))
+def test_a_batch_of_rows_has_all_their_pairs(sizes, size):
+    rows = np.repeat(np.arange(len(sizes)) * 2, sizes).tolist()
+    found = batches([0] * len(rows), "train.batch_unit=row", f"train.batch_size={size}", rows=rows)
+    assert sorted(np.concatenate(found)) == list(range(len(rows)))
+    counts = [len({rows[index] for index in batch}) for batch in found]
+    assert sum(counts) == len(sizes) and set(counts[:-1]) <= {size}
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(1, 3))

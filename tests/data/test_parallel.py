@@ -66,5 +66,5 @@ def test_a_worker_gives_the_tokens_that_this_process_gives(monkeypatch):
 
     rows, tokenizer = text_rows(300), make_tokenizer("{{ strftime_now('%Y') }}" + CHATML)
     expected = decoded(rows, tokenizer, chat_template=True, date="2019-01-01")
-    monkeypatch.setattr("prefray.data.table.parallel_map", in_a_worker)
+    monkeypatch.setattr("prefray.data.convert.parallel_map", in_a_worker)
     assert decoded(rows, tokenizer, chat_template=True, date="2019-01-01") == expected

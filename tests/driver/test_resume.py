@@ -246,14 +246,14 @@ def test_a_run_keeps_its_date(config, stopped):
     record["config"]["data"]["date"] = "2020-02-03"
     (stopped / "run.json").write_text(json.dumps(record))
     prepare = partial(prepare_run, train_data=ROWS, eval_data=HELD_OUT)
-    with open_run(config(*RUN), prepare, contents) as claim:
-        assert claim.spec.config.data.date == datetime.date(2020, 2, 3)
+    with open_run(config(*RUN), prepare, contents) as run:
+        assert run.spec.config.data.date == datetime.date(2020, 2, 3)
 
     del record["config"]["data"]["date"]  # As in format 1.
     (stopped / "run.json").write_text(json.dumps(record))
     os.utime(stopped / "run.json", (datetime.datetime(2021, 4, 5, 12).timestamp(),) * 2)
-    with open_run(config(*RUN), prepare, contents) as claim:
-        assert claim.spec.config.data.date == datetime.date(2021, 4, 5)
+    with open_run(config(*RUN), prepare, contents) as run:
+        assert run.spec.config.data.date == datetime.date(2021, 4, 5)
 
 
 def test_a_longer_run_spares_the_users_files_and_a_lost_model_is_exported_again(config, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from prefray.model.probe import choose_scorer
-from tests.helpers import gradient, make_model, random_pairs, relative_error
+from tests.helpers import by_pair, gradient, make_model, random_pairs, relative_error
 from tests.model.architectures import FAST, PLAIN, dpo_loss, oracle
 
 pytestmark = pytest.mark.gpu
@@ -37,7 +37,7 @@ def test_bf16_is_as_close_to_fp32_as_plain_transformers(family, device, record_p
     scorer = compiled_scorer(model)
     if family in ("llama", "gemma2"):
         scorer.recompute_activations()
-    logps = scorer(PAIRS)
+    logps = by_pair(scorer, PAIRS)
     dpo_loss(logps).backward()
     errors = {
         "score_error": relative_error(logps, exact),
@@ -63,7 +63,7 @@ def test_fp32_is_plain_transformers_and_tf32_does_not_mislead_the_probe(family, 
     scorer, reason = choose_scorer(model, 1024)
     torch.set_float32_matmul_precision("highest")
     assert (reason is None) == (family in FAST), reason
-    logps = scorer(pairs)
+    logps = by_pair(scorer, pairs)
     dpo_loss(logps).backward()
     torch.testing.assert_close(logps, expected, rtol=1e-5, atol=1e-4)
     assert relative_error(gradient(model), expected_gradient) < 1e-4
@@ -76,7 +76,7 @@ def test_fp32_memory_grows_with_a_prompts_length_and_not_its_square(device):
     for length in (8000, 16_000):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        scorer(random_pairs([(length, 20, 20)])).sum().backward()
+        by_pair(scorer, random_pairs([(length, 20, 20)])).sum().backward()
         peaks.append(torch.cuda.max_memory_allocated() - before)
     assert peaks[1] < 2.2 * peaks[0]
 
@@ -89,9 +89,9 @@ def test_a_cached_score_differs_from_a_fresh_one_by_less_than_bf16_errs(
     pairs = random_pairs(np.random.default_rng(0).integers(20, 200, (12, 3)))
     exact, _ = oracle(wide_model(family, device).float(), pairs)
     scorer = compiled_scorer(wide_model(family, device))
-    fresh = scorer(pairs).detach()
+    fresh = by_pair(scorer, pairs).detach()
     with torch.no_grad():
-        cached = torch.cat([scorer(pairs[start : start + 3]) for start in range(0, 12, 3)])
+        cached = torch.cat([by_pair(scorer, pairs[start : start + 3]) for start in range(0, 12, 3)])
     difference, error = ((fresh - other).abs().mean().item() for other in (cached, exact))
     record_property("cached_against_fresh_nats", difference)
     record_property("bf16_against_fp32_nats", error)

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
+from prefray.data.pairs import batch_of
 from prefray.model.source import locate
-from prefray.workers.trainer import TrainerWorker
-from tests.helpers import random_pairs, save_model
+from tests.helpers import make_trainer, random_pairs, save_model
 
 pytestmark = pytest.mark.gpu
 SHAPE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "head_dim": 128}
@@ -29,14 +29,14 @@ def test_an_update_stays_within_its_plan(family, config, device, tmp_path, recor
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(LIMIT / torch.cuda.mem_get_info()[1])
     try:
-        trainer = TrainerWorker(locate(str(folder)), "bf16", 1024, config("loss.type=simpo"))
+        trainer = make_trainer(locate(str(folder)), "bf16", 1024, config("loss.type=simpo"))
         plan = trainer.plan(longest_pair=500)
         trainer.apply_plan(plan)
         planned = torch.cuda.memory_allocated() + trainer.backend.coming_bytes
         planned += plan.tokens_per_pack * trainer.backend.token_bytes()[plan.recompute]
         for _ in range(2):
             torch.cuda.reset_peak_memory_stats()
-            update = trainer.step(pairs, torch.zeros(64, 2).numpy(), 1e-6)
+            update = trainer.step(batch_of(pairs), torch.zeros(64, 2).numpy(), 1e-6)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     record_property("planned_gib", planned / 2**30)

@@ -11,7 +11,7 @@ from prefray.model import attention, flex
 from prefray.model.pack import pack
 from prefray.model.probe import choose_scorer
 from prefray.model.score import PackedScorer
-from tests.helpers import gradient, make_model, make_pair, random_pairs, relative_error
+from tests.helpers import by_pair, gradient, make_model, make_pair, random_pairs, relative_error
 from tests.model.architectures import FAST, dpo_loss, oracle
 
 PAIRS = random_pairs([(30, 20, 14), (1, 1, 1), (11, 36, 33)])
@@ -35,7 +35,7 @@ def test_devices_types_and_shapes_agree_going_forward(family, dtype, monkeypatch
     monkeypatch.setattr(attention, "is_ampere_or_later", lambda: True)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
         scorer = fake_scorer(family, dtype, "cuda")
-        logps = scorer(PAIRS)
+        logps = by_pair(scorer, PAIRS)
     assert (logps.device.type, logps.dtype, logps.shape) == ("cuda", torch.float32, (3, 2))
     usual = "flash" if dtype == torch.bfloat16 else "sdpa"
     assert scorer.path().attention == KERNELS.get(family, usual)
@@ -47,7 +47,7 @@ def test_types_and_shapes_agree_going_backward_through_flash(family, monkeypatch
     monkeypatch.setattr(attention, "has_flash", lambda *_: True)
     with FakeTensorMode(allow_non_fake_inputs=True):
         scorer = fake_scorer(family, torch.bfloat16, "cpu")
-        scorer(PAIRS).sum().backward()
+        by_pair(scorer, PAIRS).sum().backward()
     assert scorer.path().attention == "flash"
     assert all(
         (w.grad.shape, w.grad.dtype) == (w.shape, w.dtype) for w in scorer.model.parameters()
@@ -64,7 +64,7 @@ def test_flex_attention_gives_the_models_own_scores(family, monkeypatch):
     expected, expected_gradient = oracle(model, PAIRS)
     model.set_attn_implementation(attention.NAME)
     scorer = PackedScorer(model)
-    logps = scorer(PAIRS)
+    logps = by_pair(scorer, PAIRS)
     dpo_loss(logps).backward()
     assert scorer.path().attention == "flex"
     torch.testing.assert_close(logps, expected, rtol=1e-6, atol=1e-4)
@@ -119,7 +119,7 @@ def test_a_failed_compile_is_reported_once_and_changes_no_result(monkeypatch, ca
     scorer = choose_scorer(model, 100)[0]
     scorer.compile()
     scorer.recompute_activations()
-    dpo_loss(scorer(PAIRS)).backward()
+    dpo_loss(by_pair(scorer, PAIRS)).backward()
     torch.compiler.reset()
     assert relative_error(gradient(model), expected_gradient) < 1e-4
     assert scorer.path() == ("sdpa", 2, 0, "RuntimeError('Failed to find C compiler')")

@@ -9,7 +9,7 @@ import torch
 
 from prefray.model import attention
 from prefray.model.probe import choose_scorer
-from tests.helpers import gradient, make_model, own_logps, random_pairs, relative_error
+from tests.helpers import by_pair, gradient, make_model, own_logps, random_pairs, relative_error
 
 
 def reference_attention(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, *, scale,
@@ -66,7 +66,7 @@ def assert_matches_own_forward(scorer, settings, pairs):
     model = make_model("mistral", **settings)
     weights = torch.linspace(-1, 1, 2 * len(pairs)).view(-1, 2)
     scorer.model.zero_grad()
-    logps, expected = scorer(pairs), own_logps(model, pairs)
+    logps, expected = by_pair(scorer, pairs), own_logps(model, pairs)
     (logps * weights).sum().backward()
     (expected * weights).sum().backward()
     torch.testing.assert_close(logps, expected, rtol=1e-6, atol=1e-4)

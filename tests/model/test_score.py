@@ -7,13 +7,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefray.data.pairs import Reply
+from prefray.data.groups import Reply, select
 from prefray.model import blocked, head
 from prefray.model.attention import by_segment
 from prefray.model.pack import ALIGNMENT, pack
 from prefray.model.probe import choose_scorer
 from prefray.model.score import PackedScorer, PlainScorer
-from tests.helpers import gradient, make_model, make_pair, own_logps, random_pairs, relative_error
+from tests.helpers import (
+    by_pair,
+    gradient,
+    groups_of,
+    make_model,
+    make_pair,
+    own_logps,
+    random_pairs,
+    relative_error,
+)
 from tests.model.architectures import FAST, PLAIN, dpo_loss, oracle
 
 PAIRS = random_pairs([(30, 20, 14), (1, 1, 1), (3, 1, 9), (11, 36, 33)])
@@ -33,7 +42,7 @@ def test_scores_and_gradients_are_the_models_own(family, settings, path, recompu
     scorer.chunk = 100
     if recompute:
         scorer.recompute_activations()
-    logps = scorer(PAIRS)
+    logps = by_pair(scorer, PAIRS)
     dpo_loss(logps).backward()
     torch.testing.assert_close(logps, expected, rtol=1e-6, atol=1e-4)
     assert relative_error(gradient(model), expected_gradient) < 1e-4
@@ -49,7 +58,12 @@ def test_the_probe_is_as_sharp_in_bf16(family, fast):
 def test_the_probe_sets_aside_a_lower_precision_for_fp32_products():
     """As TF32 does on a GPU, "medium" rounds them on a CPU that has bf16 instructions."""
     model, seen = make_model(hidden_size=128), set()
-    model.lm_head.register_forward_hook(lambda *_: seen.add(torch.get_float32_matmul_precision()))
+
+    def note(*_):
+        if not torch.is_grad_enabled():  # The search for leaks compares no values.
+            seen.add(torch.get_float32_matmul_precision())
+
+    model.lm_head.register_forward_hook(note)
     torch.set_float32_matmul_precision("medium")
     try:
         assert choose_scorer(model, 50)[1] is None
@@ -71,7 +85,7 @@ def test_bf16_is_as_close_to_fp32_as_the_models_own_bf16(family, monkeypatch):
     exact, exact_gradient = oracle(make_model(family, **FAST[family]).bfloat16().float(), PAIRS)
     model = make_model(family, **FAST[family]).bfloat16()
     own, own_gradient = oracle(model, PAIRS)
-    logps = choose_scorer(model, 50)[0](PAIRS)
+    logps = by_pair(choose_scorer(model, 50)[0], PAIRS)
     dpo_loss(logps).backward()
     assert logps.dtype == torch.float32
     assert relative_error(logps, exact) < 3 * relative_error(own, exact)
@@ -101,8 +115,10 @@ def test_any_pack_scores_each_pair_as_if_alone(models, pairs, seed):
 
     pairs = [replace(p, chosen=partly(p.chosen), rejected=partly(p.rejected)) for p in pairs]
     expected = own_logps(model, pairs)
-    torch.testing.assert_close(scorer(pairs), expected, rtol=0, atol=2e-5)
-    torch.testing.assert_close(PlainScorer(model, padding=0.5)(pairs), expected, rtol=0, atol=2e-5)
+    torch.testing.assert_close(by_pair(scorer, pairs), expected, rtol=0, atol=2e-5)
+    torch.testing.assert_close(
+        by_pair(PlainScorer(model, padding=0.5), pairs), expected, rtol=0, atol=2e-5
+    )
 
 
 def test_each_prompt_is_computed_once_and_only_replies_reach_the_head():
@@ -113,7 +129,7 @@ def test_each_prompt_is_computed_once_and_only_replies_reach_the_head():
         module.register_forward_pre_hook(
             lambda _, args, name=name: sizes.setdefault(name, []).append(args[0].shape[1])
         )
-    scorer(random_pairs([(26, 4, 4)]))
+    by_pair(scorer, random_pairs([(26, 4, 4)]))
     assert sizes == {"layer": [26 + 3 + 3], "head": [4, 4]}
 
 
@@ -121,11 +137,11 @@ def test_each_prompt_is_computed_once_and_only_replies_reach_the_head():
 def test_pairs_with_one_system_prompt_share_packs_that_stay_in_the_budget(models, shared, budget):
     scorer, pairs = models[0], random_pairs([(4, 5, 3)] * 12)
     pairs = [replace(p, prompt=np.append(np.full(shared, 3, np.int32), p.prompt)) for p in pairs]
-    packs = scorer.packs(pairs, budget)
-    assert sorted(index for members in packs for index in members) == list(range(12))
+    packs = scorer.packs(groups_of(pairs), budget)
+    assert sorted(index for members in packs for index in members) == list(range(24))
     for members in packs:
-        size = len(pack([pairs[index] for index in members], scorer.device).tokens)
-        assert len(members) == 1 or size < budget + ALIGNMENT
+        size = len(pack(select(groups_of(pairs), members), scorer.device).tokens)
+        assert len(members) == 2 or size < budget + ALIGNMENT
     assert len(packs) < 12 or budget < 1.25 * shared + 22
 
 

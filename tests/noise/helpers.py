@@ -6,26 +6,38 @@ import numpy as np
 import pyarrow as pa
 
 from prefray import load_config
+from prefray.data.pairs import batch_of
 from prefray.data.pairset import PairSet
+from prefray.data.table import SCHEMA, SIDES, TokenTable
 from prefray.noise.model import NoiseModel
 from tests.helpers import make_pair
 
 COUNT = 6400
+TEXTS = [json.dumps([text, {}]) for text in "pcr"]
 
 
 def pairset(count=COUNT, **columns):
     """Distinct pairs with hard labels and replies of one length, unless `columns` say otherwise."""
-    ids = np.arange(count, dtype=np.uint64)
+    ids = np.arange(count)
     plain = {
-        "row": ids.astype(np.int64),
-        **{"prompt_key": ids, "chosen_key": 2 * ids, "rejected_key": 2 * ids + 1},
-        **{name: np.ones(count, np.int32) for name in ("chosen_length", "rejected_length")},
-        **{name: np.ones(count) for name in ("label", "weight")},
-        "annotator": pa.nulls(count, pa.string()),
-        "text": [json.dumps({"prompt": "p", "chosen": "c", "rejected": "r"})] * count,
+        **{"row": ids, "prompt_key": ids, "chosen_key": 2 * ids, "rejected_key": 2 * ids + 1},
+        **{f"{side}_length": [1] * count for side in SIDES},
+        **{"label": [1] * count, "weight": [1] * count, "annotator": [None] * count},
     }
-    keys = {k: np.array(v, np.uint64) for k, v in columns.items() if k.endswith("_key")}
-    return PairSet(pa.table(plain | columns | keys), np.arange(count))
+    given = {k: pa.array(values).to_pylist() for k, values in (plain | columns).items()}
+
+    def line(facts):
+        parts = [
+            {"key": facts[f"{side}_key"], "length": facts[f"{side}_length"], "text": text}
+            for side, text in zip(SIDES, TEXTS, strict=True)
+        ]
+        pair = {"prompt": 0, "chosen": 1, "rejected": 2, "label": facts["label"]}
+        return facts | {"parts": parts, "pairs": [pair]}
+
+    lines = [
+        line(dict(zip(given, facts, strict=True))) for facts in zip(*given.values(), strict=True)
+    ]
+    return PairSet(TokenTable(pa.Table.from_pylist(lines, SCHEMA)), ids)
 
 
 def simulated(rate, seed=0, count=COUNT, skill=5):
@@ -37,8 +49,14 @@ def simulated(rate, seed=0, count=COUNT, skill=5):
     return np.where(right != flipped, gaps, -gaps).astype(np.float32), flipped
 
 
+def settings(*overrides):
+    return load_config({"output": "o", "model": {"name": "m"}}, overrides)
+
+
 def noise_model(pairs, *overrides):
-    return NoiseModel(load_config({"output": "o", "model": {"name": "m"}}, overrides), pairs)
+    config = settings(*overrides)
+    train = config.train
+    return NoiseModel(config.loss, config.noise, train.batch_size, pairs, train.max_steps)
 
 
 def feed(noise, margins, start=0):
@@ -46,7 +64,9 @@ def feed(noise, margins, start=0):
     places = np.arange(start, start + len(margins))
     pair = make_pair([4], [5], [6])
     return [
-        noise.observe(places[i : i + 32], [pair] * len(margins[i : i + 32]), margins[i : i + 32])
+        noise.observe(
+            places[i : i + 32], batch_of([pair] * len(margins[i : i + 32])), margins[i : i + 32]
+        )
         for i in range(0, len(margins), 32)
     ]
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from prefray.data.pairs import batch_of
 from tests.helpers import make_pair
 from tests.noise.helpers import COUNT, noise_model, observed, pairset, simulated
 
@@ -48,6 +49,6 @@ def test_the_offset_finds_the_log_odds_of_length_and_stays_after_one_epoch(loss,
     batch = [make_pair([4], [5], [6])] * 32
     for margin in (0, 5):
         for indices in np.arange(COUNT).reshape(-1, 32):
-            noise.observe(indices, batch, np.full(32, margin, np.float32))
-        offsets = noise.guide(np.arange(4), batch[:4]).offsets
+            noise.observe(indices, batch_of(batch), np.full(32, margin, np.float32))
+        offsets = noise.guide(np.arange(4), batch_of(batch[:4])).offsets
         assert offsets == pytest.approx(np.array([1, 1, 1, -1]) * optimum, abs=1e-3)

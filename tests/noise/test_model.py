@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prefray.data.pairs import batch_of
 from prefray.noise.model import ONLINE_WINDOW
 from prefray.rundir.checkpoints import ARRAY, without_arrays
 from tests.helpers import make_pair
@@ -55,7 +56,7 @@ def test_a_run_that_stops_between_fits_still_uses_its_margins():
 def generate(noise, margins, first):
     for start in range(0, len(margins), 64):
         pairs = [make_pair([4], [first + start + i], [5], label=0.99) for i in range(64)]
-        noise.observe(np.full(64, -1), pairs, margins[start : start + 64])
+        noise.observe(np.full(64, -1), batch_of(pairs), margins[start : start + 64])
 
 
 def test_online_the_estimate_follows_the_latest_pairs_and_ignores_repeats():

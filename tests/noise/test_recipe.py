@@ -4,20 +4,21 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefray.config import LossConfig
+from prefray.config import LossConfig, with_own_loss
+from prefray.data.pairs import batch_of
 from prefray.losses import LOSSES
-from prefray.model.objective import Doubt, Guidance, Objective, Targets
+from prefray.model.objective import Doubt, Guidance, PairObjective, Targets
 from prefray.noise.estimate import binned, fit
 from tests.helpers import make_pair
-from tests.noise.helpers import COUNT, feed, noise_model, observed, pairset, simulated
+from tests.noise.helpers import COUNT, feed, noise_model, observed, pairset, settings, simulated
 
 
 def pulls(guidance, margins, label=1.0):
     """Each pair's -dLoss/dMargin, with beta at 1."""
     logps = torch.tensor([[margin, 0.0] for margin in margins], requires_grad=True)
     pairs = [make_pair([4], [5], [6], label=label)] * len(margins)
-    targets = Targets.of(pairs, np.zeros(logps.shape, np.float32), guidance)
-    Objective(LossConfig(beta=1)).terms(logps, targets).sum().backward()
+    targets = Targets.of(batch_of(pairs), np.zeros(logps.shape, np.float32), guidance)
+    PairObjective(LossConfig(beta=1)).terms(logps, targets).sum().backward()
     return -logps.grad[:, 0].numpy()
 
 
@@ -41,7 +42,7 @@ def test_offsets_and_trust_act_inside_the_loss():
 def test_a_custom_loss_is_never_doubted():
     noise = observed(simulated(0.3)[0])
     assert noise.guide(np.arange(32), []).doubt
-    noise.config = noise.config.with_own_loss(lambda c: -c.margin)
+    noise.loss = with_own_loss(settings(), lambda c: -c.margin).loss
     assert noise.guide(np.arange(32), []) == Guidance()
 
 

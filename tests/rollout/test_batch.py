@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from prefray.config.online import OnlineConfig
-from prefray.data.pairs import families
-from prefray.rollout.batch import JudgedGroup, Rollout, covering
+from prefray.data.pairs import batch_of
+from prefray.rollout.batch import JudgedGroup, Rollout
 from prefray.rollout.engines.base import Sample
 from prefray.rollout.verdict import Case, Verdict
 from tests.helpers import assistant, make_tokenizer, prepare, user
@@ -19,7 +19,7 @@ SAMPLES = [sample(-1), sample(-1, -2), sample(-1, -1, -4)]
 
 def rollout(answers, prompt=None, **settings):
     case = Case(prompt or make_prompt("red"), ["cat", "dog", "bird"])
-    reference = np.array([-2, -3, -11, -2], np.float32)
+    reference = np.array([-2, -3, -11], np.float32)
     group = JudgedGroup(case, SAMPLES, Verdict(np.array(answers, float), 3), reference)
     return Rollout([group], OnlineConfig(**settings))
 
@@ -35,9 +35,8 @@ def test_the_kl_is_over_every_reply_and_the_gap_over_the_tokens_that_are_trained
 
 
 def test_the_prompt_and_each_reply_are_scored_once_however_many_pairs_use_them():
-    for pairs in (rollout([0, 5, 1], pairs="all").pairs, covering(make_prompt("red"), SAMPLES)):
-        (family,) = families(pairs)
-        assert sorted(len(reply.ids) for reply in family.replies) == [1, 2, 3]
+    (group,) = batch_of(rollout([0, 5, 1], pairs="all").pairs).groups
+    assert sorted(len(reply.ids) for reply in group.replies) == [1, 2, 3]
 
 
 def test_a_saved_chat_pair_keeps_its_history_tools_and_soft_label():

@@ -20,7 +20,7 @@ PROMPTS = [{"prompt": "red"}, {"prompt": "blue"}]
 JUDGE = "import words\n\ndef score(prompts, replies, **options): ..."
 
 
-def claim(settings, finish=False):
+def opened(settings, finish=False):
     with open_run(settings, partial(prepare_run, train_data=PROMPTS), contents) as found:
         found.record()
         found.output.append("metrics.jsonl", [{"step": 1, "time": 1}])
@@ -84,30 +84,30 @@ def test_no_file_has_a_secret_and_a_new_key_is_the_same_run(online, tmp_path, ca
         options = f"{{api_key: k-{secret}, scale: {scale}, at: 'https://me:p-{secret}@host/'}}"
         return online(f"online.judge.options={options}")
 
-    claim(settings("31337"), finish=True)
-    claim(settings("42424"))
+    opened(settings("31337"), finish=True)
+    opened(settings("42424"))
     write_report(str(tmp_path / "output"))
     written = b"".join(snapshot(tmp_path / "output").values()).decode() + capfd.readouterr().err
     assert "scale: 2" in written
     assert "-31337" not in written and "-42424" not in written
     with pytest.raises(prefray.PrefrayError, match="the judge changed"):
-        claim(settings("31337", scale=3))
+        opened(settings("31337", scale=3))
     with pytest.raises(prefray.PrefrayError, match=r"online\.judge\.options\.api_key has REDACTED"):
-        claim(prefray.load_config(tmp_path / "output/config.yaml"))
+        opened(prefray.load_config(tmp_path / "output/config.yaml"))
 
 
 def test_a_judge_counts_by_the_files_that_it_imports_too(online, tmp_path):
     (tmp_path / "words.py").write_text("GOOD = ['red']")
-    claim(online(), finish=True)
-    claim(online())
+    opened(online(), finish=True)
+    opened(online())
     (tmp_path / "words.py").write_text("GOOD = ['blue']")
     with pytest.raises(prefray.PrefrayError, match="the judge changed"):
-        claim(online())
+        opened(online())
 
 
 def test_a_finished_run_of_format_1_opens_with_a_new_key_and_loses_the_old_one(online, tmp_path):
     settings = online("online.judge.options.api_key=k-31337")
-    claim(settings, finish=True)
+    opened(settings, finish=True)
     path = Path(settings.output, "run.json")
     record, judge = json.loads(path.read_text()), settings.online.judge
     now = record["contents"]
@@ -124,6 +124,6 @@ def test_a_finished_run_of_format_1_opens_with_a_new_key_and_loses_the_old_one(o
     stored = {"format": 1, "contents": released, "config": settings.model_dump(mode="json")}
     path.write_text(json.dumps(record | stored))
     with pytest.raises(prefray.PrefrayError, match="the judge changed"):
-        claim(online("online.judge.options={api_key: k-31337, scale: 2}"))
-    claim(online("online.judge.options.api_key=k-42424"))
+        opened(online("online.judge.options={api_key: k-31337, scale: 2}"))
+    opened(online("online.judge.options.api_key=k-42424"))
     assert "31337" not in path.read_text()

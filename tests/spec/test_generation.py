@@ -35,8 +35,8 @@ def test_the_offline_share_is_steady_resumes_and_has_no_held_out_prompt(config):
     found = spec(config, *overrides, rows=text_rows(10))
 
     def rows(after, steps):
-        batches = itertools.islice(found.generation.offline.after(after), steps)
-        return [[pair.row for pair in batch] for batch in batches]
+        batches = itertools.islice(found.offline_share.after(after), steps)
+        return [batch.rows for batch in batches]
 
     drawn = list(itertools.chain(*rows(0, 8)))
     assert sorted(drawn) == sorted(found.train.column("row").tolist() * 3)

@@ -1,6 +1,7 @@
 """Every kind of start and of export, against transformers and peft."""
 
 import json
+from functools import partial
 
 import numpy as np
 import peft
@@ -11,13 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from prefray import PrefrayError
 from prefray.config.online import GenerationConfig
+from prefray.data.pairs import batch_of
 from prefray.model.source import locate
 from prefray.rollout.engines.base import Sampling
 from prefray.workers import exact
 from prefray.workers.generator import GeneratorWorker
 from prefray.workers.reference import ReferenceWorker
-from prefray.workers.trainer import TrainerWorker
-from tests.helpers import make_tokenizer, own_logps, random_pairs, save_model
+from tests.helpers import by_pair, make_tokenizer, make_trainer, own_logps, random_pairs, save_model
 from tests.rollout.helpers import largest_error, random_requests
 from tests.workers.starts import (
     ADAPTERS,
@@ -44,7 +45,7 @@ CASES = [
 
 
 def trainer_of(config, start, overrides="", precision="fp32"):
-    return TrainerWorker(locate(str(start)), precision, 64, config(*overrides.split()))
+    return make_trainer(locate(str(start)), precision, 64, config(*overrides.split()))
 
 
 def scores(model):
@@ -62,10 +63,10 @@ def other_towers(model):
 def test_the_export_is_what_was_trained_and_loads_as_its_source(config, tmp_path, kind, overrides):
     start, auto = save_start(tmp_path, kind)
     trainer, before = trainer_of(config, start, overrides), loaded(start, auto, kind)
-    np.testing.assert_allclose(trainer.score(PAIRS), scores(before), 1e-5)
+    np.testing.assert_allclose(by_pair(trainer.score, PAIRS), scores(before), 1e-5)
     assert (trainer.plain_path_reason() is None) == ("qwen3_5" not in kind)
-    trainer.step(PAIRS, scores(before), 1e-2)
-    trained = trainer.score(PAIRS)
+    trainer.step(batch_of(PAIRS), scores(before), 1e-2)
+    trained = by_pair(trainer.score, PAIRS)
     assert np.abs(trained - scores(before)).max() > 0.01
     trainer.export(tmp_path / "out")
     after = loaded(tmp_path / "out", auto, kind)
@@ -86,9 +87,9 @@ def test_the_export_is_what_was_trained_and_loads_as_its_source(config, tmp_path
                 scores(other.from_pretrained(tmp_path / "out")), trained, 1e-5
             )
     assert exact.hold(trainer, trainer.policy.source, trained=True)
-    np.testing.assert_allclose(exact.score(trainer, PAIRS), trained, 1e-5)
+    np.testing.assert_allclose(by_pair(partial(exact.score, trainer), PAIRS), trained, 1e-5)
     again = ReferenceWorker(locate(str(tmp_path / "out")), "fp32", 64)
-    np.testing.assert_allclose(again.score(PAIRS), trained, 1e-5)
+    np.testing.assert_allclose(by_pair(again.score, PAIRS), trained, 1e-5)
 
 
 @pytest.mark.parametrize("overrides", ["", MERGE])
@@ -96,7 +97,7 @@ def test_the_export_is_what_was_trained_and_loads_as_its_source(config, tmp_path
 def test_bf16_rounds_nothing_in_the_export(config, tmp_path, kind, overrides):
     start, auto = save_start(tmp_path, kind)
     trainer = trainer_of(config, start, overrides, "bf16")
-    trainer.step(PAIRS, np.zeros((2, 2), np.float32), 1e-12)
+    trainer.step(batch_of(PAIRS), np.zeros((2, 2), np.float32), 1e-12)
     trainer.export(tmp_path / "out")
     before, after = loaded(start, auto, kind), loaded(tmp_path / "out", auto, kind)
     np.testing.assert_allclose(scores(after), scores(before), 1e-6)
@@ -121,7 +122,7 @@ def test_the_generator_follows_the_trainer(config, tmp_path, kind, overrides):
 
     assert error(start) < 1e-4
     trainer = trainer_of(config, start, overrides)
-    trainer.step(PAIRS, np.zeros((2, 2), np.float32), 1e-2)
+    trainer.step(batch_of(PAIRS), np.zeros((2, 2), np.float32), 1e-2)
     trainer.export(tmp_path / "out")
     generator.update(trainer.named_weights(), 1)
     assert error(tmp_path / "out") < 1e-4
@@ -139,13 +140,13 @@ def test_a_model_that_also_speaks_trains_the_part_that_writes(config, tmp_path, 
     auto.from_config(shape).save_pretrained(base)
     torch.save({}, base / "spk_dict.pt")
     trainer = trainer_of(config, base, overrides)
-    trainer.step(PAIRS, np.zeros((2, 2), np.float32), 1e-2)
+    trainer.step(batch_of(PAIRS), np.zeros((2, 2), np.float32), 1e-2)
     trainer.export(tmp_path / "out")
     if overrides == LORA:
         after = peft.PeftModel.from_pretrained(auto.from_pretrained(base), tmp_path / "out")
     else:
         after = auto.from_pretrained(tmp_path / "out")
-    np.testing.assert_allclose(scores(after.thinker), trainer.score(PAIRS), 1e-5)
+    np.testing.assert_allclose(scores(after.thinker), by_pair(trainer.score, PAIRS), 1e-5)
 
 
 def test_a_checkpoint_names_the_weights_as_the_causal_class_does(config, tmp_path):
@@ -188,11 +189,11 @@ def test_fp8_weights_are_trained_and_exported_as_plain_ones(config, tmp_path):
     quantise(base, {"quant_method": "fp8", "weight_block_size": [16, 16]})
     trainer = trainer_of(config, base)
     expected = scores(tf.AutoModelForCausalLM.from_pretrained(plain))
-    np.testing.assert_allclose(trainer.step(PAIRS, expected, 1e-2).logps, expected, 1e-5)
+    np.testing.assert_allclose(trainer.step(batch_of(PAIRS), expected, 1e-2).scores, expected, 1e-5)
     trainer.export(tmp_path / "out")
     assert "quantization_config" not in (tmp_path / "out/config.json").read_text()
     exported = loaded(tmp_path / "out", tf.AutoModelForCausalLM)
-    np.testing.assert_allclose(scores(exported), trainer.score(PAIRS), 1e-5)
+    np.testing.assert_allclose(scores(exported), by_pair(trainer.score, PAIRS), 1e-5)
 
 
 def test_other_quantised_weights_are_refused_before_they_load(tmp_path):

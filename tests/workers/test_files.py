@@ -15,8 +15,7 @@ from prefray.rollout.judges.classifier import ClassifierJudge
 from prefray.workers import exact
 from prefray.workers.generator import GeneratorWorker
 from prefray.workers.reference import ReferenceWorker
-from prefray.workers.trainer import TrainerWorker
-from tests.helpers import random_pairs, save_model
+from tests.helpers import by_pair, make_trainer, random_pairs, save_model
 from tests.rollout.helpers import make_prompt, random_requests
 from tests.rollout.judges.test_classifier import saved
 from tests.workers.starts import save_start
@@ -43,10 +42,10 @@ def asker(role, source, config):
         generator = GeneratorWorker(source, "fp32", 64, GenerationConfig())
         return lambda: generator.generate(random_requests([4]), Sampling(()))[0][0].logps
     if role == "trainer":
-        trainer = TrainerWorker(source, "fp32", 64, config())
-        return lambda: trainer.score(PAIRS)
+        trainer = make_trainer(source, "fp32", 64, config())
+        return lambda: by_pair(trainer.score, PAIRS)
     reference = ReferenceWorker(source, "fp32", 64)
-    return lambda: reference.score(PAIRS)
+    return lambda: by_pair(reference.score, PAIRS)
 
 
 @pytest.mark.parametrize("role", ["reference", "trainer", "generator", "judge"])
@@ -65,7 +64,7 @@ def test_a_live_role_keeps_its_weights_and_a_new_one_refuses_others(config, tmp_
 @pytest.mark.parametrize("kind", ["gemma3-adapter", "added-frozen-tokens"])
 def test_an_export_takes_nothing_from_changed_files(config, tmp_path, kind, merge):
     source = locate(str(save_start(tmp_path / "start", kind)[0]))
-    trainer = TrainerWorker(source, "bf16", 64, config(*merge.split()))
+    trainer = make_trainer(source, "bf16", 64, config(*merge.split()))
     trainer.export(tmp_path / "before")
     zero_the_weights(tmp_path / "start")
     trainer.export(tmp_path / "after")

@@ -7,19 +7,17 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from prefray import PrefrayError
+from prefray.data.pairs import batch_of
 from prefray.spec.models import locate_policy
 from prefray.workers.reference import ReferenceWorker
-from prefray.workers.trainer import TrainerWorker
-from tests.helpers import own_logps, random_pairs, save_model
+from tests.helpers import by_pair, make_trainer, own_logps, random_pairs, save_model
 
 PAIRS = random_pairs([(9, 5, 7), (3, 8, 2), (12, 1, 6)])
 
 
 def roles(settings, precision="fp32"):
     source = locate_policy(settings)
-    return TrainerWorker(source, precision, 1024, settings), ReferenceWorker(
-        source, precision, 1024
-    )
+    return make_trainer(source, precision, 1024, settings), ReferenceWorker(source, precision, 1024)
 
 
 def save_adapter(base, folder, **options):
@@ -35,11 +33,13 @@ def save_adapter(base, folder, **options):
 def test_an_existing_adapter_is_the_reference_too(config, model, tmp_path, precision):
     adapted = save_adapter(model, tmp_path / "adapter", lora_dropout=0.3)
     trainer, reference = roles(config(f"model.name={tmp_path / 'adapter'}"), precision)
-    scores = reference.score(PAIRS)
+    scores = by_pair(reference.score, PAIRS)
     tolerance = 1e-5 if precision == "fp32" else 2e-2
     np.testing.assert_allclose(scores, own_logps(adapted, PAIRS).detach(), tolerance)
-    assert trainer.step(PAIRS, scores, 1e-2).metrics["loss"] == pytest.approx(math.log(2), 1e-6)
-    assert trainer.step(PAIRS, scores, 1e-2).metrics["loss"] < 0.65
+    assert trainer.step(batch_of(PAIRS), scores, 1e-2).metrics["loss"] == pytest.approx(
+        math.log(2), 1e-6
+    )
+    assert trainer.step(batch_of(PAIRS), scores, 1e-2).metrics["loss"] < 0.65
     assert trainer.plain_path_reason() is None
 
 
@@ -50,13 +50,15 @@ def test_an_existing_adapter_is_the_reference_too(config, model, tmp_path, preci
 def test_an_adapter_scores_as_in_peft_whatever_its_options(config, model, tmp_path, options):
     expected = own_logps(save_adapter(model, tmp_path / "adapter", **options), PAIRS).detach()
     for role in roles(config(f"model.name={tmp_path / 'adapter'}")):
-        np.testing.assert_allclose(role.score(PAIRS), expected, 1e-5)
+        np.testing.assert_allclose(by_pair(role.score, PAIRS), expected, 1e-5)
 
 
 def test_a_new_adapter_has_pefts_gradient(config, model, tmp_path):
     trainer, reference = roles(config("model.lora={rank: 4, alpha: 6}", "loss.type=dpo"))
-    scores = reference.score(PAIRS)
-    assert trainer.step(PAIRS, scores, 1e-2).metrics["loss"] == pytest.approx(math.log(2), 1e-6)
+    scores = by_pair(reference.score, PAIRS)
+    assert trainer.step(batch_of(PAIRS), scores, 1e-2).metrics["loss"] == pytest.approx(
+        math.log(2), 1e-6
+    )
     trainer.export(tmp_path / "adapter")
     base = AutoModelForCausalLM.from_pretrained(model)
     peer = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True)
@@ -64,7 +66,7 @@ def test_a_new_adapter_has_pefts_gradient(config, model, tmp_path):
     ratios = own_logps(peer, PAIRS) - torch.from_numpy(scores)
     (-(0.1 * (ratios[:, 0] - ratios[:, 1])).sigmoid().log().mean()).backward()
     norm = torch.nn.utils.get_total_norm([w.grad for w in peer.parameters() if w.requires_grad])
-    assert trainer.step(PAIRS, scores, 0).metrics["grad_norm"] == pytest.approx(
+    assert trainer.step(batch_of(PAIRS), scores, 0).metrics["grad_norm"] == pytest.approx(
         norm.item(), rel=1e-4
     )
 
@@ -83,12 +85,14 @@ def test_merging_gives_what_peft_merges(config, tmp_path, family, shape):
 def test_other_kinds_of_adapter_train_and_export(config, model, tmp_path, options):
     save_adapter(model, tmp_path / "adapter", **options)
     trainer, reference = roles(config(f"model.name={tmp_path / 'adapter'}"))
-    trainer.step(PAIRS, reference.score(PAIRS), 1e-2)
+    trainer.step(batch_of(PAIRS), by_pair(reference.score, PAIRS), 1e-2)
     trainer.export(tmp_path / "out")
     loaded = PeftModel.from_pretrained(
         AutoModelForCausalLM.from_pretrained(model), tmp_path / "out"
     )
-    np.testing.assert_allclose(own_logps(loaded, PAIRS).detach(), trainer.score(PAIRS), 1e-5)
+    np.testing.assert_allclose(
+        own_logps(loaded, PAIRS).detach(), by_pair(trainer.score, PAIRS), 1e-5
+    )
 
 
 def test_an_adapter_that_cannot_be_merged_is_refused_before_it_trains(config, model, tmp_path):

@@ -10,13 +10,22 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from prefray import PrefrayError
+from prefray.data.pairs import batch_of
 from prefray.errors import UpdateRefused
 from prefray.model.memory import MemoryPlan
 from prefray.model.source import locate
 from prefray.spec.models import locate_policy
 from prefray.workers.reference import ReferenceWorker
-from prefray.workers.trainer import TrainerWorker
-from tests.helpers import gradient, make_model, own_logps, random_pairs, relative_error, save_model
+from tests.helpers import (
+    by_pair,
+    gradient,
+    make_model,
+    make_trainer,
+    own_logps,
+    random_pairs,
+    relative_error,
+    save_model,
+)
 
 PAIRS = random_pairs(
     [(9, 5, 7), (3, 8, 2), (12, 1, 6), (5, 9, 9), (2, 4, 11), (7, 7, 3), (4, 2, 2)]
@@ -28,7 +37,7 @@ REFERENCE = own_logps(make_model(seed=1), PAIRS).detach().numpy()
 def trainer(config):
     def make(*overrides, precision="fp32", loss=None):
         settings = config(*overrides)
-        return TrainerWorker(locate(settings.model.name), precision, 1024, settings, loss)
+        return make_trainer(locate(settings.model.name), precision, 1024, settings, loss)
 
     return make
 
@@ -52,7 +61,9 @@ def test_any_packing_gives_the_whole_batchs_gradient(trainer, loss, budget):
 
     role = trainer(f"loss.type={loss}", "train.max_grad_norm=null")
     role.apply_plan(MemoryPlan(budget, False))
-    metrics = role.step([replace(p, weight=p.row + 1) for p in PAIRS], REFERENCE, 1e-3).metrics
+    metrics = role.step(
+        batch_of([replace(p, weight=p.row + 1) for p in PAIRS]), REFERENCE, 1e-3
+    ).metrics
     assert metrics["loss"] == pytest.approx(expected.item(), rel=1e-5)
     assert metrics["grad_norm"] == pytest.approx(gradient(model).norm().item(), rel=1e-4)
     # Adam hides a wrong scale in the weights, so look at what it took in.
@@ -67,21 +78,24 @@ def test_dropout_is_off(trainer, tmp_path, loss, first, recompute):
     folder = save_model(tmp_path / "gpt2", "gpt2", attn_pdrop=0.3, resid_pdrop=0.3, embd_pdrop=0.3)
     role = trainer(f"model.name={folder}", f"loss.type={loss}")
     role.apply_plan(MemoryPlan(1000, recompute))
-    scores = ReferenceWorker(locate(str(folder)), "fp32", 1024).score(PAIRS)
-    assert role.step(PAIRS, scores, 1e-3).metrics["loss"] == pytest.approx(first, rel=1e-6)
+    scores = by_pair(ReferenceWorker(locate(str(folder)), "fp32", 1024).score, PAIRS)
+    assert role.step(batch_of(PAIRS), scores, 1e-3).metrics["loss"] == pytest.approx(
+        first, rel=1e-6
+    )
 
 
 def test_first_margins_of_long_replies_are_zero_in_bf16(trainer, model):
     pairs = random_pairs([(20, 1000, 990), (5, 30, 1000)])
-    scores = ReferenceWorker(locate(str(model)), "bf16", 1024).score(pairs)
-    assert not trainer(precision="bf16").step(pairs, scores, 1e-3).margins.any()
+    scores = by_pair(ReferenceWorker(locate(str(model)), "bf16", 1024).score, pairs)
+    update = trainer(precision="bf16").step(batch_of(pairs), scores, 1e-3)
+    np.testing.assert_array_equal(update.scores, scores)
     np.testing.assert_allclose(scores, own_logps(make_model(), pairs).detach(), rtol=2e-4)
 
 
 def test_tiny_steps_in_bf16_move_the_weights_and_survive_export(trainer, tmp_path):
     role = trainer(precision="bf16")
     for _ in range(100):
-        role.step(PAIRS[:2], REFERENCE[:2], 5e-7)
+        role.step(batch_of(PAIRS[:2]), REFERENCE[:2], 5e-7)
     role.export(tmp_path / "exported")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "exported")
     moved = (
@@ -119,7 +133,7 @@ def run_out_of_memory(role, when):
 def test_running_out_of_memory_changes_only_the_plan(trainer, precision):
     calm, pressed = trainer(precision=precision), trainer(precision=precision)
     run_out_of_memory(pressed, lambda tokens: tokens > 48)
-    expected, update = (role.step(PAIRS, REFERENCE, 1e-3) for role in (calm, pressed))
+    expected, update = (role.step(batch_of(PAIRS), REFERENCE, 1e-3) for role in (calm, pressed))
     assert update.plan.tokens_per_pack < 64
     assert update.metrics == pytest.approx(
         expected.metrics, rel=1e-5 if precision == "fp32" else 1e-2
@@ -131,23 +145,23 @@ def test_a_pair_that_does_not_fit_alone_turns_on_recomputing_and_keeps_the_budge
     role.apply_plan(MemoryPlan(100, False))
     run_out_of_memory(role, lambda tokens: tokens > 200 and not role.scorer.recomputes)
     pairs = [*PAIRS[1:], *random_pairs([(100, 100, 100)])]
-    assert role.step(pairs, REFERENCE, 1e-3).plan == MemoryPlan(100, True)
+    assert role.step(batch_of(pairs), REFERENCE, 1e-3).plan == MemoryPlan(100, True)
 
 
 def test_when_nothing_fits_the_longest_row_is_named(trainer):
     role = trainer()
     run_out_of_memory(role, lambda _: True)
     with pytest.raises(UpdateRefused, match=r"out of memory.* row 3 alone.*data\.max_length"):
-        role.step(PAIRS, REFERENCE, 1e-3)
+        role.step(batch_of(PAIRS), REFERENCE, 1e-3)
 
 
 def test_a_non_finite_loss_names_its_rows_and_leaves_the_weights(trainer):
     role, reference = trainer(), REFERENCE.copy()
     reference[[2, 5], 0] = np.nan, np.inf
     with pytest.raises(UpdateRefused, match=r"loss is not finite on rows 2, 5$"):
-        role.step(PAIRS, reference, 1e-3)
+        role.step(batch_of(PAIRS), reference, 1e-3)
     assert torch.equal(masters(role), weights(make_model()))
-    assert math.isfinite(role.step(PAIRS, REFERENCE, 1e-3).metrics["grad_norm"])
+    assert math.isfinite(role.step(batch_of(PAIRS), REFERENCE, 1e-3).metrics["grad_norm"])
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -167,10 +181,10 @@ def test_a_nan_is_not_blamed_on_its_neighbours_in_a_pack(trainer, precision, fau
 
     role.model.get_input_embeddings().register_forward_hook(spoil)
     with pytest.raises(UpdateRefused, match=rf"{fault} is not finite on row {row}$"):
-        role.step(pairs, REFERENCE, 1e-3)
+        role.step(batch_of(pairs), REFERENCE, 1e-3)
     assert torch.equal(masters(role), weights(make_model()))
     others = [index for index in range(len(PAIRS)) if index != row]
-    arguments = ([PAIRS[index] for index in others], REFERENCE[others], 1e-3)
+    arguments = (batch_of(PAIRS).take(others), REFERENCE[others], 1e-3)
     untouched = trainer(precision=precision)
     assert role.step(*arguments).metrics == untouched.step(*arguments).metrics
     assert torch.equal(masters(role), masters(untouched))
@@ -179,7 +193,7 @@ def test_a_nan_is_not_blamed_on_its_neighbours_in_a_pack(trainer, precision, fau
 def test_a_non_finite_gradient_leaves_the_weights(trainer):
     role = trainer(loss=lambda c: (c.h * 0).sqrt())
     with pytest.raises(UpdateRefused, match="gradient is not finite on rows 0, 1"):
-        role.step(PAIRS[:2], REFERENCE[:2], 1e-3)
+        role.step(batch_of(PAIRS[:2]), REFERENCE[:2], 1e-3)
     assert torch.equal(masters(role), weights(make_model()))
 
 
@@ -188,14 +202,14 @@ def test_an_update_that_fails_half_way_leaves_no_gradient_behind(trainer):
     role = trainer(loss=lambda c: -c.h if next(calls) != 2 else 1 / 0)
     role.apply_plan(MemoryPlan(30, False))
     with pytest.raises(ZeroDivisionError):
-        role.step(PAIRS, REFERENCE, 1e-3)
-    expected = trainer(loss=lambda c: -c.h).step(PAIRS, REFERENCE, 1e-3).metrics
-    assert role.step(PAIRS, REFERENCE, 1e-3).metrics == pytest.approx(expected, rel=1e-5)
+        role.step(batch_of(PAIRS), REFERENCE, 1e-3)
+    expected = trainer(loss=lambda c: -c.h).step(batch_of(PAIRS), REFERENCE, 1e-3).metrics
+    assert role.step(batch_of(PAIRS), REFERENCE, 1e-3).metrics == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_loss_that_reduces_by_itself_is_refused(trainer):
     with pytest.raises(PrefrayError, match="one value for each pair"):
-        trainer(loss=lambda c: c.h.mean()).step(PAIRS, REFERENCE, 1e-3)
+        trainer(loss=lambda c: c.h.mean()).step(batch_of(PAIRS), REFERENCE, 1e-3)
 
 
 def test_missing_weights_are_not_made_up(trainer, tmp_path):
@@ -226,7 +240,7 @@ def test_a_models_own_code_runs_only_when_trusted_and_is_exported(config, tmp_pa
     with pytest.raises(PrefrayError, match="contains custom code"):
         locate_policy(config(f"model.name={folder}")).config()
     settings = config(f"model.name={folder}", "model.trust_remote_code=true")
-    TrainerWorker(locate_policy(settings), "fp32", 1024, settings).export(tmp_path / "out")
+    make_trainer(locate_policy(settings), "fp32", 1024, settings).export(tmp_path / "out")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
     assert type(exported).__name__ == "OwnModel"
     assert torch.equal(weights(exported), weights(make_model()))

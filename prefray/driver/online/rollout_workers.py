@@ -28,22 +28,19 @@ class RolloutWorkers:
         self,
         generators: WorkerGroup[GeneratorWorker],
         judges: WorkerGroup[JudgeWorker],
-        plan: GenerationSpec,
+        spec: GenerationSpec,
         model: ModelSource,
         precision: Precision,
         gpu_room: float = 1.0,
     ) -> None:
         """Returns once the judges are ready, and the generators hold `model`."""
-        self.generators, self.judges, self.request_builder = (
-            generators,
-            judges,
-            plan.request_builder,
-        )
-        judging = start_judges(judges, plan.judge, precision, plan.request_builder.config.judge)
+        self.generators, self.judges = generators, judges
+        self.request_builder = spec.request_builder
+        judging = start_judges(judges, spec.judge, precision, spec.request_builder.config.judge)
         if 0 < generators.request.gpus < 1:
             gather(judging)
         start_generators(
-            generators, model, precision, plan.longest_row, plan.request_builder.config, gpu_room
+            generators, model, precision, spec.longest_row, spec.request_builder.config, gpu_room
         )
         gather(judging)
         self.engine: str = generators.actors[0].call(attrgetter("engine_name")).result()
@@ -60,7 +57,7 @@ class RolloutWorkers:
             Case(prompt, [self.request_builder.text(prompt, sample) for sample in samples])
             for prompt, samples in zip(prompts, replies, strict=True)
         ]
-        return cases, ScatteredCall(self.judges, JudgeWorker.judge, cases)
+        return cases, ScatteredCall(self.judges.actors, JudgeWorker.judge, cases)
 
 
 def start_judges(
@@ -107,4 +104,6 @@ def write(
     *occasion: int,
 ) -> ScatteredCall[list[Sample]]:
     generate = partial(GeneratorWorker.generate, sampling=request_builder.sampling)
-    return ScatteredCall(workers, generate, request_builder.requests(prompts, samples, *occasion))
+    return ScatteredCall(
+        workers.actors, generate, request_builder.requests(prompts, samples, *occasion)
+    )

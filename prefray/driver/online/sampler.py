@@ -1,4 +1,4 @@
-"""A source with generators and a judge, which adds the win rate to each evaluation."""
+"""Sample from the policy while it is being trained."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,17 +13,19 @@ from prefray.driver.context import LoopContext
 from prefray.driver.online.rollout_workers import RolloutWorkers
 from prefray.driver.online.weight_sync import WeightSync
 from prefray.driver.online.win_rate import WinRateEvaluator
-from prefray.driver.source import BatchSource
 from prefray.model.memory import free_bytes
 from prefray.workers.trainer import TrainerWorker
 
 
-class Sampler(BatchSource):
+class Sampler:
+    """Keeps the generators at the trainer's weights, for online batches and the win rate."""
+
     def __init__(self, context: LoopContext) -> None:
-        super().__init__(context)
-        self.roles = context.actors.roles
+        self.context, self.roles = context, context.actors.roles
         self.shares_gpu = on_one_gpu(self.roles["generator"], self.roles["trainer"])
-        self.waiting_thread = ThreadPoolExecutor(1, "waiter")
+        self.waiting_thread = ThreadPoolExecutor(1, "waiting")
+        self.scoring_thread = ThreadPoolExecutor(1, "scoring")
+        """Takes replies on to the judge and the reference while the trainer is waited for."""
 
     def start(self) -> None:
         spec, state, trainers = self.context.spec, self.context.state, self.context.actors.trainers
@@ -32,7 +34,9 @@ class Sampler(BatchSource):
         room = trainers.call(gpu_room) if self.shares_gpu else 1.0
         roles = self.roles["generator"], self.roles["judge"]
         self.rollout_workers = self.interruptibly(
-            partial(RolloutWorkers, *roles, spec.generation, spec.policy, state.precision, room)
+            partial(
+                RolloutWorkers, *roles, spec.generation, spec.models.policy, state.precision, room
+            )
         )
         self.evaluator = self.interruptibly(
             partial(WinRateEvaluator, self.rollout_workers, spec.generation.held_out)
@@ -62,11 +66,11 @@ class Sampler(BatchSource):
         if self.shares_gpu:
             self.weight_sync.sleep()
 
-    def evaluate(self) -> dict[str, Any]:
+    def win_rate(self) -> dict[str, Any]:
         if not self.evaluator.chunks:
             return {}
         self.refresh()
-        metrics, samples = self.interruptibly(self.evaluator.hold)
+        metrics, samples = self.interruptibly(self.evaluator.evaluate)
         self.sleep()
         self.keep("eval", self.context.state.step, samples)
         return metrics
@@ -81,6 +85,7 @@ class Sampler(BatchSource):
             if role != "trainer":
                 workers.release()
         self.waiting_thread.shutdown()
+        self.scoring_thread.shutdown(cancel_futures=True)
 
 
 def on_one_gpu(generators: WorkerGroup[Any], trainers: WorkerGroup[Any]) -> bool:

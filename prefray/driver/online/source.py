@@ -4,111 +4,115 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from prefray.cluster.scatter import ScatteredCall
+from prefray.config.online import OnlineConfig
 from prefray.console import say
-from prefray.data.pairs import Logps, Pair
-from prefray.data.pairset import Indices
+from prefray.data.groups import Batch, Indices, Scores
+from prefray.data.pairs import batch_of
 from prefray.data.prompts import Prompt, prompt_at
 from prefray.driver.context import LoopContext
-from prefray.driver.online.cores import halve_cores
 from prefray.driver.online.sampler import Sampler
-from prefray.driver.reference_group import Batch
+from prefray.driver.reference_scores import ScoredBatch
 from prefray.errors import PrefrayError
 from prefray.errors.redact import redact
-from prefray.rollout.batch import COUNTS, JudgedGroup, Rollout, covering
+from prefray.rollout.batch import COUNTS, JudgedGroup, Rollout, as_group
 from prefray.rollout.engines.base import Sample
 from prefray.rollout.records import sample_record
-from prefray.workers.reference import ReferenceWorker
 from prefray.workers.trainer import Update
 
 BARREN_STEPS = 5
 """Batches in a row with no pair, after which the user is told."""
 
 
-@dataclass(frozen=True)
-class PendingRollout:
+class ScoredRollout(NamedTuple):
+    """A step's judged replies, its batch with any offline pairs, and each role's seconds."""
+
+    rollout: Rollout
+    batch: Batch
+    reference: Scores
+    busy: dict[str, float]
+
+
+class PendingRollout(NamedTuple):
     """A batch on its way to the trainer."""
 
     version: int
-    offline: list[Pair]
+    """The number of updates behind the weights that write it."""
     transfer_seconds: float
-    located: Future[tuple[Rollout, Logps, dict[str, float]]]
-    """The rollout, the reference's scores of the offline pairs, and each role's seconds."""
+    scored: Future[ScoredRollout]
 
 
-class OnlineSource(Sampler):
-    """Keeps `staleness` batches in flight besides the one that is being trained on.
+class OnlineSource:
+    """Gives batches that the policy writes, with `staleness` more of them in progress.
 
     A batch is launched when an earlier one has been trained on, with the weights of that moment.
     So which weights write which batch does not depend on who is fastest.
     """
 
-    def __init__(self, context: LoopContext) -> None:
-        config, roles = context.spec.config.online, context.actors.roles
-        assert config
-        self.config, self.warned = config, False
-        if config.max_staleness:  # Before vLLM starts, which keeps the threads that it finds.
-            halve_cores(roles)
-        self.references = context.actors.references.workers
+    def __init__(self, context: LoopContext, config: OnlineConfig, sampler: Sampler) -> None:
+        self.context, self.config, self.sampler, self.warned = context, config, sampler, False
+        self.reference = context.actors.reference
         self.judges_first = config.judge.type == "classifier" and bool(
-            self.references and self.references.shares_device_with(roles["judge"])
+            self.reference and self.reference.workers.shares_device_with(sampler.roles["judge"])
         )
         """Two models on one device are faster one after the other."""
-        super().__init__(context)
-        self.staleness = 0 if self.shares_gpu else config.max_staleness
+        self.staleness = 0 if sampler.shares_gpu else config.max_staleness
         if self.staleness < config.max_staleness:
             say("The generator and the trainer share a GPU and take turns, so no pair is stale")
-        self.scoring_thread = ThreadPoolExecutor(1, "courier")
-        """Takes replies on to the judge and the reference while the trainer is waited for."""
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[ScoredBatch]:
         spec, done = self.context.spec, self.context.state.step
-        share = spec.generation and spec.generation.offline
-        offline = share.after(done) if share else itertools.repeat([])
+        share = spec.offline_share
+        offline = share.after(done) if share else itertools.repeat(batch_of([]))
         upcoming = zip(itertools.count(done + 1), itertools.islice(spec.order, done, None), offline)
         in_progress: deque[PendingRollout] = deque()
         while True:
             for step in itertools.islice(upcoming, 1 + self.staleness - len(in_progress)):
                 in_progress.append(self.launch(*step))
             self.pending = in_progress.popleft()
-            rollout, scores, _ = self.awaited(self.pending.located)
+            rollout, batch, reference, _ = self.sampler.awaited(self.pending.scored)
             self.check_judge(rollout)
-            self.sleep()
-            pairs = rollout.pairs + self.pending.offline
+            self.sampler.sleep()
             self.handed_over = time.perf_counter()
-            yield Batch(np.full(len(pairs), -1), pairs, np.concatenate([rollout.reference, scores]))
+            yield ScoredBatch(np.full(len(batch), -1), batch, reference)
 
-    def launch(self, step: int, indices: Indices, offline: list[Pair]) -> PendingRollout:
+    def launch(self, step: int, indices: Indices, offline: Batch) -> PendingRollout:
         prompts = [prompt_at(self.context.spec.train, index) for index in indices]
-        seconds = self.refresh()
-        writing = self.rollout_workers.write(prompts, self.config.samples, step)
-        located = self.scoring_thread.submit(self.complete, prompts, writing, offline)
-        return PendingRollout(self.context.state.updates, offline, seconds, located)
+        seconds = self.sampler.refresh()
+        writing = self.sampler.rollout_workers.write(prompts, self.config.samples, step)
+        scored = self.sampler.scoring_thread.submit(self.complete, prompts, writing, offline)
+        return PendingRollout(self.context.state.updates, seconds, scored)
 
     def complete(
-        self, prompts: list[Prompt], writing: ScatteredCall[list[Sample]], offline: list[Pair]
-    ) -> tuple[Rollout, Logps, dict[str, float]]:
-        replies = writing.result()
-        cases, judging = self.rollout_workers.judge(prompts, replies)
+        self, prompts: list[Prompt], writing: ScatteredCall[list[Sample]], offline: Batch
+    ) -> ScoredRollout:
+        """The reference scores every reply, so that it need not wait for the judge."""
+        samples = writing.result()
+        cases, judging = self.sampler.rollout_workers.judge(prompts, samples)
         if self.judges_first:
             judging.result()
         busy = {"generator": writing.seconds}
-        scores: Sequence[Logps | None] = [None] * len(prompts)
-        of_offline = np.zeros((len(offline), 2), np.float32)
-        if self.references:
-            lists = [*map(covering, prompts, replies), *([pair] for pair in offline)]
-            scoring = ScatteredCall(self.references, score_each, lists)
+        scores: Sequence[Scores | None] = [None] * len(prompts)
+        of_offline = np.zeros(offline.places.shape, np.float32)
+        if self.reference:
+            scoring = self.reference.score([*map(as_group, prompts, samples), *offline.groups])
             scores = scoring.result()
-            of_offline = np.array(scores[len(prompts) :], np.float32).reshape(-1, 2)
+            of_offline = scoring.by_reply()[sum(map(len, samples)) + offline.places]
             busy["reference"] = scoring.seconds
-        groups = list(map(JudgedGroup, cases, replies, judging.result(), scores))
-        return Rollout(groups, self.config), of_offline, busy | {"judge": judging.seconds}
+        rollout = Rollout(
+            list(map(JudgedGroup, cases, samples, judging.result(), scores)), self.config
+        )
+        busy["judge"] = judging.seconds
+        reference = np.concatenate([rollout.reference, of_offline])
+        return ScoredRollout(rollout, batch_of(rollout.pairs) + offline, reference, busy)
+
+    def evaluate(self) -> dict[str, Any]:
+        return self.sampler.win_rate()
 
     def check_judge(self, rollout: Rollout) -> None:
         spec, failures = self.context.spec, self.context.state.source.get("failures", 0) + 1
@@ -122,18 +126,18 @@ class OnlineSource(Sampler):
             say(f"The judge failed on a reply; online/failed counts these: {error:.300}")
             self.warned = True
 
-    def trained(self, batch: Batch, update: Update | None) -> dict[str, Any]:
+    def trained(self, update: Update | None) -> dict[str, Any]:
         state, pending = self.context.state, self.pending
-        rollout, _, busy = pending.located.result()
+        rollout, _, _, busy = pending.scored.result()
         busy |= {
             "trainer": time.perf_counter() - self.handed_over,
             "transfer": pending.transfer_seconds,
         }
-        metrics = rollout.metrics(update.logps if update else None)
+        metrics = rollout.metrics(update.scores if update else None)
         metrics["staleness"] = state.updates - pending.version
         self.tally(rollout)
         first = rollout.groups[0]
-        self.keep("train", state.step + 1, [sample_record(first.case, first.verdict)])
+        self.sampler.keep("train", state.step + 1, [sample_record(first.case, first.verdict)])
         if self.config.save_pairs:
             lines = [record | {"step": state.step + 1} for record in rollout.records()]
             self.context.output.append("pairs.jsonl", lines)
@@ -156,15 +160,9 @@ class OnlineSource(Sampler):
         totals, unequal = {name: kept[name] for name in COUNTS}, kept["longer"] + kept["shorter"]
         totals["chosen_longer"] = kept["longer"] / unequal if unequal else None
         return {
-            "online": {"engine": self.rollout_workers.engine, "staleness": self.staleness, **totals}
+            "online": {
+                "engine": self.sampler.rollout_workers.engine,
+                "staleness": self.staleness,
+                **totals,
+            }
         }
-
-    def close(self) -> None:
-        super().close()
-        self.scoring_thread.shutdown(cancel_futures=True)
-
-
-def score_each(reference: ReferenceWorker, lists: list[list[Pair]]) -> list[Logps]:
-    """For each list of pairs, the scores of their replies in order."""
-    scores = reference.score(list(itertools.chain.from_iterable(lists))).ravel()
-    return np.split(scores, 2 * np.cumsum([len(pairs) for pairs in lists[:-1]], dtype=int))

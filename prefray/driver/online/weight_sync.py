@@ -23,6 +23,8 @@ links: list[WeightLink] = []
 
 
 class WeightSync:
+    """Sends the trainer's weights straight from its ranks to the generators."""
+
     def __init__(
         self, trainers: TrainerGroup, generators: WorkerGroup[GeneratorWorker], precision: Precision
     ) -> None:

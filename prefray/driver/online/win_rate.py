@@ -18,11 +18,15 @@ KEPT_SAMPLES = 64
 
 
 class WinRateResult(NamedTuple):
+    """The win rate with its interval, and some of the replies behind it."""
+
     metrics: dict[str, float | None]
     samples: list[dict[str, Any]]
 
 
 class WinRateEvaluator:
+    """Keeps the starting model's replies, and has the judge compare later ones with them."""
+
     def __init__(self, rollout_workers: RolloutWorkers, prompts: Sequence[Prompt]) -> None:
         """The generators must hold the starting model."""
         self.rollout_workers = rollout_workers
@@ -36,7 +40,7 @@ class WinRateEvaluator:
         ]
         return [[sample for (sample,) in call.result()] for call in calls]
 
-    def hold(self) -> WinRateResult:
+    def evaluate(self) -> WinRateResult:
         """With the weights that the generators have now."""
         own, cases, verdicts = self.replies(POLICY), [], []
         for prompts, *sides in zip(self.chunks, own, self.rivals, strict=True):

@@ -17,6 +17,8 @@ SPILL = 0.05
 
 
 class Mark(NamedTuple):
+    """One series of a chart."""
+
     kind: Literal["line", "dots", "band", "bars"]
     """Dots are joined by a line. A band's points are its outline."""
     colour: Colour
@@ -28,6 +30,8 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
+    """The range and the ticks of one axis."""
+
     low: float
     high: float
     step: float
@@ -72,6 +76,8 @@ class Axis:
 
 
 class Chart:
+    """Lays out marks and axes for the SVG template."""
+
     def __init__(
         self,
         title: str,

@@ -13,6 +13,8 @@ GROWTH, LEAST_TOKENS_GAINED = 1.5, 4
 
 
 class Finding(NamedTuple):
+    """One thing that the report tells its reader about the run."""
+
     headline: str
     detail: str
     warns: bool = True

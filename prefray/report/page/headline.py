@@ -10,6 +10,8 @@ from prefray.report.page.words import counted, cut, duration, interval, number, 
 
 
 class Headline(NamedTuple):
+    """One of the figures at the top of the report."""
+
     title: str
     value: str
     note: str

@@ -10,6 +10,8 @@ LEAST_LEANING = 0.03
 
 
 class LengthBias(NamedTuple):
+    """Whether the labels favour a length, in a few words and in a sentence."""
+
     brief: str
     sentence: str
 

@@ -23,6 +23,8 @@ LARGEST = 1e100
 
 
 class Thinned(NamedTuple):
+    """Evenly spaced lines of a file that is too long to show whole."""
+
     rows: list[Line]
     stride: int
     """Each row stands for this many lines."""
@@ -30,6 +32,8 @@ class Thinned(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
+    """What the report has read from an output folder."""
+
     name: str
     config: Config
     is_audit: bool

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
-from prefray.data.pairs import Ids, Reply
+from prefray.data.groups import Ids, Reply
 from prefray.model.export import Weights
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """A prompt for which an engine is to write replies."""
+
     prompt: Ids
     max_tokens: int
     seeds: Sequence[int]
@@ -22,6 +24,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Sample:
+    """A reply that an engine wrote."""
+
     ids: Ids
     logps: NDArray[np.float32]
     """The model's own, before the temperature and `top_p`, so the trainer should agree."""
@@ -35,6 +39,8 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
+    """How an engine draws tokens, and which ones end a reply."""
+
     stops: tuple[int, ...]
     temperature: float = 1.0
     top_p: float = 1.0

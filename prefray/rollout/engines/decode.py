@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
-from prefray.data.pairs import Ids
+from prefray.data.groups import Ids
 from prefray.rollout.engines.tune import WIDE
 
 SPARE_COLUMNS = 32

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prefray.data.pairs import Ids
+from prefray.data.groups import Ids
 from prefray.errors import PrefrayError, explained
 from prefray.model.export import Weights
 from prefray.model.probe import InFp32, agree

@@ -7,6 +7,8 @@ from prefray.data.prompts import Prompt
 
 
 class JudgeBackend(Protocol):
+    """One kind of judge: a function, a classifier or a model behind a URL."""
+
     pairwise: bool
 
     def __call__(self, prompts: list[Prompt], *replies: list[str]) -> Sequence[Any]:

@@ -1,0 +1,28 @@
+"""`prefray eval`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+import prefray
+from prefray.commands.arguments import AsJson, ConfigFile, Overrides
+from prefray.config import load_config
+
+
+def run(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    model: Annotated[
+        str | None,
+        typer.Option(help="A folder or hub id to evaluate, in place of the run's model."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a saved model on held-out pairs, and its win rate over the starting model."""
+    settings = load_config(config, overrides or ())
+    result = prefray.evaluate(settings, model=model)
+    from prefray.report.describe import eval_line
+    from prefray.rundir.output import finite
+
+    print(json.dumps(finite(result)) if as_json else eval_line(result).capitalize())

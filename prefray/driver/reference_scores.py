@@ -1,0 +1,128 @@
+"""The reference's scores of a data set: from the cache, or computed ahead of the trainer."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefray.data.groups import Batch, Group, Indices, Scores, select
+from prefray.data.order import by_rows
+from prefray.data.pairset import PairSet
+from prefray.driver.reference_group import PendingScores, ReferenceGroup
+from prefray.driver.score_cache import ScoreCache
+
+BATCHES_AHEAD = 2
+"""For each of the reference's actors."""
+LOOK_UP_ROWS = 256
+
+
+@dataclass(frozen=True)
+class ScoredBatch:
+    """A batch that is ready for the trainer."""
+
+    indices: Indices
+    """Each pair's place in the training set, or -1 for one that was generated."""
+    batch: Batch
+    reference: Scores
+    """A row for each pair."""
+
+
+class ReferenceScores:
+    """Keeps a score for each reply of a set, as far as it is known. The others are NaN."""
+
+    def __init__(self, pairs: PairSet, has_reference: bool = True) -> None:
+        self.pairs, self.places = pairs, pairs.parts[:, 1:]
+        count = int(self.places.max()) + 1
+        self.scores = np.full(count, np.nan if has_reference else 0, np.float32)
+        self.known = np.full(count, not has_reference)
+        self.needed = np.zeros(len(pairs), bool)
+        self.looked_up = False
+
+    @property
+    def by_pair(self) -> Scores:
+        return self.scores[self.places]
+
+    @property
+    def missing(self) -> NDArray[np.bool_]:
+        """The pairs that the run needs, and that lack a score."""
+        return self.needed & ~self.known[self.places].all(1)
+
+    def read(self, indices: Indices) -> tuple[Batch, Indices]:
+        """A batch, and where each of its replies has its score."""
+        batch = self.pairs.batch(indices)
+        places = np.empty(len(batch.replies), np.int64)
+        places[batch.places] = self.places[indices]
+        return batch, places
+
+    def look_up(self, batches: Iterable[Indices], cache: ScoreCache) -> None:
+        """Note what these batches need, and take it from the cache where it is there."""
+        for indices in batches:
+            self.needed[indices] = True
+        # A resumed run goes by its checkpoint alone, as if it had never stopped.
+        if cache.database and not self.looked_up:
+            wanted = np.flatnonzero(self.needed)
+            for indices in by_rows(self.pairs.where(self.needed), LOOK_UP_ROWS):
+                batch, places = self.read(wanted[indices])
+                self.scores[places] = cache.get(batch.groups)
+            self.known = np.isfinite(self.scores)
+        self.looked_up = True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"logps": self.by_pair, "known": self.known[self.places].all(1)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        known = state["known"][:, None] | np.isfinite(state["logps"])
+        self.scores[self.places[known]] = state["logps"][known]
+        self.known[self.places[known]], self.looked_up = True, True
+
+
+class ScoreRequest(NamedTuple):
+    """Replies that the reference has been asked for, and where their scores go."""
+
+    groups: list[Group]
+    places: Indices
+    answer: PendingScores
+
+
+class Prefetcher:
+    """Completes batches with reference scores, asking a few batches ahead for each missing one."""
+
+    def __init__(self, group: ReferenceGroup | None, cache: ScoreCache, take_turns: bool) -> None:
+        """Processes that share CPU cores slow each other down, so there they `take_turns`."""
+        self.group, self.cache, self.take_turns = group, cache, take_turns
+
+    def batches(self, scores: ReferenceScores, order: Iterable[Indices]) -> Iterator[ScoredBatch]:
+        waiting: deque[tuple[Indices, Batch, ScoreRequest | None]] = deque()
+        unasked = ~scores.known
+        for indices in order:
+            batch, places = scores.read(indices)
+            numbers = np.flatnonzero(unasked[places])
+            unasked[places] = False
+            waiting.append(
+                (indices, batch, self.ask(select(batch.groups, numbers), places[numbers]))
+            )
+            while len(waiting) > BATCHES_AHEAD * (len(self.group.turns) if self.group else 0):
+                yield self.collect(scores, *waiting.popleft())
+        while waiting:
+            yield self.collect(scores, *waiting.popleft())
+
+    def ask(self, groups: list[Group], places: Indices) -> ScoreRequest | None:
+        if not groups:
+            return None
+        assert self.group
+        answer = self.group.score(groups)
+        if self.take_turns:
+            answer.result()
+        return ScoreRequest(groups, places, answer)
+
+    def collect(
+        self, scores: ReferenceScores, indices: Indices, batch: Batch, request: ScoreRequest | None
+    ) -> ScoredBatch:
+        if request:
+            found, new = request.answer.by_reply(), ~scores.known[request.places]
+            scores.scores[request.places[new]], scores.known[request.places] = found[new], True
+            self.cache.put(request.groups, found)
+        return ScoredBatch(indices, batch, scores.scores[scores.places[indices]])

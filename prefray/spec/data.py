@@ -1,0 +1,102 @@
+"""Read a run's data as pairs or as prompts, and divide it into training and held-out parts."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from prefray.config import DataConfig
+from prefray.data.account import account, refuse_losses
+from prefray.data.pairset import PairSet
+from prefray.data.prepare import Input, Preparer, split_by_prompt
+from prefray.data.prompts import PromptPreparer
+from prefray.data.recognise import PROMPTS_ALONE
+from prefray.errors import PrefrayError
+from prefray.spec.models import Models
+
+type Purpose = Literal["train", "eval"]
+
+
+class Splits(NamedTuple):
+    """The data to train on, the data to evaluate on, and the account of both."""
+
+    train: PairSet
+    held_out: PairSet | None
+    report: dict[str, Any]
+
+
+class DataReader:
+    """Reads the sources of the `data` section, or rows from Python in their place.
+
+    Given `reply_tokens`, a method reads prompts that leave room for so long a reply. Given None,
+    it reads pairs.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        models: Models,
+        cache_dir: str | None,
+        train_data: Any = None,
+        eval_data: Any = None,
+    ) -> None:
+        self.config, self.models, self.cache = config, models, cache_folder(cache_dir)
+        given = {"train": train_data, "eval": eval_data}
+        self.rows = {
+            k: list(rows) if isinstance(rows, Iterator) else rows for k, rows in given.items()
+        }
+        self.has_eval = bool(config.eval) or eval_data is not None
+
+    def preparer(self, reply_tokens: int | None) -> Preparer:
+        common = (self.config, self.models.tokenizer, self.models.max_length, self.cache)
+        return PromptPreparer(*common, reply_tokens) if reply_tokens else Preparer(*common)
+
+    def read(self, purpose: Purpose, reply_tokens: int | None) -> Input:
+        sources = getattr(self.config, purpose)
+        return self.preparer(reply_tokens).read(sources, purpose, self.rows[purpose])
+
+    def checked(self, read: Input) -> tuple[PairSet, dict[str, Any]]:
+        """The usable pairs and their account, unless too much is lost or an id is too large."""
+        report, size = account(read, self.models.tokenizer), self.models.vocabulary_size
+        refuse_losses(report, self.config.max_skipped, self.models.limit_length)
+        if (largest := read.pairs.table.parts["largest_id"].to_numpy().max()) >= size:
+            raise PrefrayError(f"the tokenizer gives the id {largest}; the model has only {size}")
+        return read.pairs, report
+
+    def splits(self, seed: int, reply_tokens: int | None) -> Splits:
+        train, report = self.checked(self.read("train", reply_tokens))
+        held_out, report["eval"] = None, None
+        if self.has_eval:
+            held_out, report["eval"] = self.checked(self.read("eval", reply_tokens))
+        elif self.config.eval_share:
+            train, held_out = split_by_prompt(train, self.config.eval_share, seed)
+            if not held_out:
+                raise PrefrayError("data.eval_share needs two prompts or more, and there is one")
+        report |= {
+            "max_length": self.models.max_length,
+            "train_pairs": len(train),
+            "eval_pairs": len(held_out or []),
+            "eval_overlap": int(among(held_out, train).sum()) if held_out else 0,
+        }
+        return Splits(train, held_out, report)
+
+    def again(self, held_out: PairSet, reply_tokens: int | None) -> PairSet:
+        """The same held-out prompts, read in the other way."""
+        found = self.read("eval" if self.has_eval else "train", reply_tokens).pairs
+        return found.where(among(found, held_out))
+
+    def pairs_of(self, held_out: PairSet) -> PairSet | None:
+        """The pairs of held-out prompts, where their rows have replies."""
+        has_replies = not all(form.startswith(PROMPTS_ALONE) for form in held_out.column("form"))
+        return (self.again(held_out, None) or None) if has_replies else None
+
+
+def among(pairs: PairSet, others: PairSet) -> NDArray[np.bool_]:
+    """Which of the pairs have a prompt that the others have."""
+    return np.isin(pairs.column("prompt_key"), others.column("prompt_key"))
+
+
+def cache_folder(cache_dir: str | None) -> Path | None:
+    return Path(cache_dir).expanduser() if cache_dir else None
