@@ -1,4 +1,4 @@
-"""The tables of docs/noise.md, from the results of noise.py."""
+"""Print the results of noise.py as tables, from which docs/noise.md takes its figures."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
