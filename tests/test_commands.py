@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from prefray import cli
+from prefray import commands
 from tests.helpers import (
     assistant,
     make_model,
@@ -35,7 +35,7 @@ def command(folder, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", ["prefray", *arguments])
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            cli.main()
+            commands.main()
         return stop.value.code, *capsys.readouterr()
 
     return run
@@ -101,7 +101,7 @@ def test_no_message_or_traceback_shows_a_secret(command, monkeypatch):
     def fail(settings):
         raise ValueError(f"refused: {settings.online.judge.options['token']}")
 
-    monkeypatch.setattr(cli.prefray, "train", fail)
+    monkeypatch.setattr(commands.prefray, "train", fail)
     status, _, err = command("train", "run.yaml", "online.judge.options.token=t-31337")
     assert (status, "31337" in err, "ValueError: refused: REDACTED" in err) == (1, False, True)
 
