@@ -1,6 +1,6 @@
 """Compare `auto` with the other losses on labels that are flipped on purpose.
 
-    python benchmarks/noise.py DATA WORK [TASK ...]
+    python -m benchmarks.noise DATA WORK [TASK ...]
 
 DATA holds rt-polarity.pos and rt-polarity.neg. Each run's result is kept in WORK, so the command
 goes on where it stopped. The tasks are those of noise_tasks.py; `smol` runs only when it is named.
@@ -17,10 +17,10 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from noise_tables import OTHERS, print_tables
-from noise_tasks import TASKS, Rows, save_tiny_model
 
 import prefray
+from benchmarks.noise_tables import OTHERS, print_tables
+from benchmarks.noise_tasks import TASKS, Rows, save_tiny_model
 from prefray.cluster.connect import connected
 from prefray.cluster.placement import Placement
 from prefray.cluster.worker_group import WorkerGroup

@@ -1,16 +1,15 @@
 """Audit a file of real labels with a tiny model that learns its words from that file.
 
-python benchmarks/noise_real.py FILE.jsonl WORK [key=value ...]
+python -m benchmarks.noise_real FILE.jsonl WORK [key=value ...]
 """
 
 import json
 import sys
 from pathlib import Path
 
-from noise import warm_actors
-from noise_tasks import save_tiny_model
-
 import prefray
+from benchmarks.noise import warm_actors
+from benchmarks.noise_tasks import save_tiny_model
 from prefray.cluster.connect import connected
 
 

@@ -62,7 +62,7 @@ def between_updates(settings):
 def against_direct(settings):
     """Each update's seconds in a run, and in a trainer that is called directly. They alternate."""
     spec = prepare_run(settings)
-    policy = PolicySpec.of(settings, spec.models.policy, fastest_precision(), spec.longest_row)
+    policy = PolicySpec.of(settings, spec.models.policy, fastest_precision(), spec.longest_sequence)
     trainer = TrainerWorker(policy, PairObjective(settings.loss))
     batches, times = iter([spec.train.batch(batch) for batch in spec.order]), []
 

@@ -7,6 +7,7 @@ import json
 import re
 import textwrap
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 from prefray.config import Config
 from prefray.config.load import sections
@@ -29,6 +30,13 @@ def meanings(section):
     return found
 
 
+def choices(annotation):
+    if get_origin(annotation) is not Literal:
+        return ""
+    *others, last = (f"`{value}`" for value in get_args(annotation))
+    return f" It is {', '.join(others)} or {last}."
+
+
 def rows(section, prefix=""):
     below, told = dict(sections(section)), meanings(section)
     for name, field in section.model_fields.items():
@@ -37,7 +45,7 @@ def rows(section, prefix=""):
             default = field.get_default(call_default_factory=True)
             shown = json.dumps(default).strip('"') if isinstance(default, str | int | float) else ""
             shown = "required" if field.is_required() else shown and f"`{shown}`"
-            yield f"| `{key}` | {shown} | {told[name]} |"
+            yield f"| `{key}` | {shown} | {told[name]}{choices(field.annotation)} |"
         if name in below and key not in ELSEWHERE:
             yield from rows(below[name], f"{key}.")
 

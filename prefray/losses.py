@@ -69,6 +69,7 @@ def rdpo(c: Comparison) -> Tensor:
 
 
 def drdpo(c: Comparison) -> Tensor:
+    """-p, which `log_of_mean` turns into -log mean(p) for the whole update."""
     return -c.margin.sigmoid()
 
 
@@ -95,7 +96,8 @@ class Loss:
     adaptive: bool = False
     """The noise model weighs and reverses labels; see noise/recipe.py."""
     log_odds: float = 1.0
-    """What a margin of 1 stands for. IPO's settles at p - 1/2, about a quarter of the log-odds."""
+    """Turns a margin into log-odds, for the length correction. IPO's margin settles at p - 1/2,
+    which is about a quarter of the log-odds."""
 
 
 LOSSES = {

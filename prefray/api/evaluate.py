@@ -113,10 +113,12 @@ def on_pairs(
         group, order = ReferenceGroup(workers), by_rows(pairs, BATCH_ROWS * len(workers.actors))
 
         def scores(model: ModelSource) -> Scores:
-            group.load(model, precision, pairs.longest_row())
+            group.load(model, precision, pairs.longest_sequence())
             group.prepare(config.trainer)
             batches = map(pairs.batch, order)
-            return np.concatenate([group.score(b.groups).by_reply()[b.places] for b in batches])
+            return np.concatenate(
+                [group.score(b.groups).by_reply()[b.reply_numbers] for b in batches]
+            )
 
         logps = scores(saved)
         reference = scores(models.reference) if models.reference else np.zeros_like(logps)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 from prefray.cluster.connect import connected
 from prefray.cluster.placement import Placement, precision_for, role_needs
 from prefray.config import ConfigLike, load_config
-from prefray.data.account import account, refuse_losses
+from prefray.data.account import account, refuse_too_many_skipped
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer
 from prefray.errors import PrefrayError
@@ -20,7 +20,9 @@ type Rows = Iterable[dict[str, Any]]
 def usable(preparer: Preparer, rows: Rows) -> PairSet:
     read = preparer.read([], "train", rows)
     if len(read.pairs.table):
-        refuse_losses(account(read, preparer.tokeniser.tokenizer), preparer.config.max_skipped)
+        refuse_too_many_skipped(
+            account(read, preparer.tokeniser.tokenizer), preparer.config.max_skipped
+        )
     return read.pairs
 
 

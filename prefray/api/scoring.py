@@ -40,7 +40,11 @@ class ScoringRole(Role):
         """A row for each pair: the chosen reply's log-probability, then the rejected one's."""
         self.refuse_unfit(pairs)
         batch = batch_of(pairs)
-        return self.scores(batch.groups)[batch.places] if pairs else np.zeros((0, 2), np.float32)
+        return (
+            self.scores(batch.groups)[batch.reply_numbers]
+            if pairs
+            else np.zeros((0, 2), np.float32)
+        )
 
     @abstractmethod
     def scores(self, groups: Sequence[Group]) -> Scores: ...

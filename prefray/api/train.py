@@ -90,7 +90,10 @@ def finished(output: Output, spec: RunSpec, opaque: bool) -> dict[str, Any] | No
     summary, run = output.summary(), f"the run in {output.name}"
     checkpoints = Checkpoints(output, spec.config.checkpoint.keep).steps()
     if max([summary.get("steps", 0), *checkpoints]) > spec.steps:
-        raise PrefrayError(f"{run} is already past update {spec.steps}")
+        raise PrefrayError(
+            f"{run} is already past update {spec.steps}, where this config ends; raise"
+            " train.epochs or train.max_steps, or choose another output"
+        )
     if not summary:
         return None
     if not (summary["stopped_early"] or summary["steps"] == spec.steps):

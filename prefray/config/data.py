@@ -86,15 +86,16 @@ class DataConfig(Section):
     """Which rows to read, and how they become tokens."""
 
     train: Sources = []
-    """One source or a list of them, each a path or a section."""
+    """One [source](data.md#sources) or a list of them. It is required unless Python gives rows."""
     eval: Sources = []
     """Held-out pairs, given likewise."""
     eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Hold out this share of `data.train`, by prompt, in place of `data.eval`."""
     columns: Columns = Columns()
-    """The file's own names for prefray's columns."""
+    """The file's [own names](data.md#other-column-names) for prefray's columns."""
     chat_template: bool = False
-    """Render plain strings and transcripts as a chat."""
+    """Whether to render plain strings and transcripts as a chat. `model.chat_template` chooses
+    another template for that."""
     date: datetime.date | None = None
     """What a chat template sees as today, such as `2026-03-14`. By default, the run's first day."""
     max_length: Annotated[int, Field(ge=2)] = 1024

@@ -64,7 +64,10 @@ def with_own_loss(config: Config, function: LossFunction | None) -> Config:
     if not callable(function):
         raise PrefrayError("loss= takes a function; to choose a loss by name, set loss.type")
     if LOSSES[config.loss.type].log_of_mean:
-        raise PrefrayError(f"{config.loss.type} is not a sum over pairs, as a custom loss is")
+        raise PrefrayError(
+            f"loss= cannot replace {config.loss.type}, which is not a sum over pairs;"
+            " set loss.type=dpo"
+        )
     return load_config(config, ["loss.type=dpo"]) if LOSSES[config.loss.type].adaptive else config
 
 

@@ -28,7 +28,7 @@ REMEDIES = {
     "no shared prompt": "name the prompt's column with data.columns.prompt",
     "no scored token after cutting": LONGER_LIMIT,
     **dict.fromkeys([REWRITTEN, LEFT_OUT, "the chat template refuses it"], OTHER_TEMPLATE),
-    "no replies": "name the replies' columns with data.columns, since prompts alone teach nothing",
+    "no replies": "name the replies' columns with data.columns.chosen and data.columns.rejected",
 }
 
 
@@ -140,7 +140,9 @@ def data_lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"Pairs an epoch, by source: {', '.join(map(str, report['pairs_per_epoch']))}"
 
 
-def refuse_losses(report: dict[str, Any], max_skipped: float, model_limits: bool = False) -> None:
+def refuse_too_many_skipped(
+    report: dict[str, Any], max_skipped: float, model_limits: bool = False
+) -> None:
     """Stop where nothing is usable, or where so much is lost that a setting must be wrong.
 
     `model_limits` says that the model's positions, and not the setting, bound the length.

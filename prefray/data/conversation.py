@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prefray.data.formats import Format
-from prefray.data.messages import REASONING, Message, say
+from prefray.data.messages import REASONING, Message, make_message
 from prefray.data.preference import Unusable, common
 from prefray.data.shown import THINKING_TAG, prints_python, shows, without_reasoning
+from prefray.data.styles import MessageStyle
 from prefray.data.template import ChatTemplate
 
 type Span = tuple[int, int]
@@ -26,14 +26,14 @@ class Conversation:
     """A prompt and a reply that ends with an assistant's turn, under a chat template."""
 
     template: ChatTemplate
-    format: Format
+    style: MessageStyle
     options: dict[str, Any]
     prompt: list[Message]
     reply: list[Message]
 
     def render(self, turns: list[Message], opened: bool) -> str:
-        messages = list(map(self.format.message, turns))
-        return self.template(messages, self.format.options(self.options), opened)
+        messages = list(map(self.style.message, turns))
+        return self.template(messages, self.style.options(self.options), opened)
 
     def upto(self, index: int, opened: bool) -> str:
         return self.render(self.prompt + self.reply[:index], opened)
@@ -56,7 +56,7 @@ class Conversation:
 
     def thought_before_call(self, turn: Message) -> str:
         """The turn's reasoning, for a template that keeps it only where a call follows."""
-        call = say("assistant", "") | {"tool_calls": [SAMPLE_CALL]}
+        call = make_message("assistant", "") | {"tool_calls": [SAMPLE_CALL]}
         if not turn.get(REASONING):
             raise Unusable(LEFT_OUT)
         bare, reasoned = (self.alone(t)[1] for t in (call, call | {REASONING: turn[REASONING]}))
@@ -80,7 +80,7 @@ class Conversation:
 
     def alone(self, turn: Message) -> tuple[str, str]:
         """What only generation opens a turn with, and the turn's own text."""
-        short = replace(self, prompt=[say("user", "?")], reply=[turn])
+        short = replace(self, prompt=[make_message("user", "?")], reply=[turn])
         opened, text = short.upto(0, opened=True), short.finished()
         start = short.start(text, 0, opened)
         return opened[start:], text[start:]

@@ -16,7 +16,7 @@ from prefray.data.parallel import parallel_map
 from prefray.data.pieces import Piece, Tokenised
 from prefray.data.preference import Preference, Unusable
 from prefray.data.recognise import Recogniser
-from prefray.data.sources import Part
+from prefray.data.sources import RowReader
 from prefray.data.table import SCHEMA
 from prefray.data.text import written
 from prefray.data.tokenise import Tokeniser
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
     preferences: Sequence[Preference | Unusable]
 
 
-def write_table(part: Part, recogniser: Recogniser, tokeniser: Tokeniser, path: Path) -> None:
+def write_table(part: RowReader, recogniser: Recogniser, tokeniser: Tokeniser, path: Path) -> None:
     convert = partial(converted, part.name, recogniser, tokeniser)
     with pa.ipc.new_file(path, SCHEMA) as writer:
         for table in parallel_map(convert, batched(raw_rows(part, recogniser))):
@@ -64,7 +64,7 @@ def converted(name: str, recogniser: Recogniser, tokeniser: Tokeniser, rows: lis
     return pa.Table.from_batches(map(tokenised, batched(entries())), SCHEMA)
 
 
-def raw_rows(part: Part, recogniser: Recogniser) -> Iterator[tuple[Raw, int]]:
+def raw_rows(part: RowReader, recogniser: Recogniser) -> Iterator[tuple[Raw, int]]:
     row, place = 0, ""
     try:
         for place, value in part.rows(recogniser.is_header):

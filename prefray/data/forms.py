@@ -9,7 +9,7 @@ from typing import Any
 from prefray.config import Columns
 from prefray.data import fields
 from prefray.data.fields import BadRow, plain_name
-from prefray.data.messages import say, text_or_messages
+from prefray.data.messages import make_message, text_or_messages
 from prefray.data.preference import Text
 
 type Row = dict[str, Any]
@@ -56,7 +56,10 @@ def swift(row: Row, _: Columns) -> Iterator[Candidate]:
     """ms-swift's form: a conversation that ends in the chosen reply, and the rejected one."""
     chosen, rejected = both(row, "messages", "rejected")
     if isinstance(chosen, str) or not chosen or chosen[-1]["role"] != "assistant":
-        raise BadRow("it has no chosen, and messages does not end with the assistant's reply")
+        raise BadRow(
+            "it has messages and rejected, but no chosen reply. Add the column chosen, or end"
+            " messages with the assistant's reply"
+        )
     yield Candidate(None, chosen, rejected)
 
 
@@ -72,7 +75,7 @@ def voted(row: Row, columns: Columns) -> Iterator[Candidate]:
     label = (VOTES | votes).get(vote)
     if vote and label is None:
         raise BadRow(
-            f"the vote {vote!r:.40} could mean either reply. In data.columns.votes, map each value"
+            f"the vote {vote!r:.40} is not a known one. In data.columns.votes, map each value"
             " to the chance that the first reply is better, such as {1: 1, 2: 0, same: 0.5}"
         )
     yield Candidate(prompt_of(row), *both(row, "response_a", "response_b"), label)
@@ -86,7 +89,7 @@ def flagged(row: Row, _: Columns) -> Iterator[Candidate]:
     questions = turns_of(row, "prompt")
     first, second = (
         [
-            say(role, fields.text(content, name))
+            make_message(role, fields.text(content, name))
             for turn in zip(questions, turns_of(row, name), strict=False)
             for role, content in zip(("user", "assistant"), turn, strict=True)
         ]
@@ -105,7 +108,9 @@ def scored(row: Row, columns: Columns) -> Iterator[Candidate]:
     """Every two of several replies, by score, or by rank, where lower is better."""
     replies = fields.items(row["responses"], "responses")
     if len(replies) > MAX_REPLIES:
-        raise BadRow(f"it has {len(replies)} replies, over the limit of {MAX_REPLIES}")
+        raise BadRow(
+            f"it has {len(replies)} replies, over the limit of {MAX_REPLIES}; split the row"
+        )
     if "scores" in row or "ranks" in row:
         kind, sign = ("rank", -1) if columns.ranks or "scores" not in row else ("score", 1)
         given = [fields.number(x, f"a {kind}") for x in fields.items(row[f"{kind}s"], f"{kind}s")]

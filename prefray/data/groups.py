@@ -49,7 +49,7 @@ class Batch:
     """
 
     groups: Sequence[Group]
-    places: Indices
+    reply_numbers: Indices
     """A row for each example, with the numbers of its replies. Replies are numbered through the
     groups in order. A ranking that is shorter than the others is padded with -1."""
     labels: Floats
@@ -57,7 +57,7 @@ class Batch:
     weights: Floats
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.reply_numbers)
 
     @cached_property
     def replies(self) -> list[tuple[Group, Reply]]:
@@ -66,25 +66,25 @@ class Batch:
     @property
     def lengths(self) -> Indices:
         """The scored tokens of each example's replies, and 0 for padding."""
-        return np.array([*(reply.length for _, reply in self.replies), 0])[self.places]
+        return np.array([*(reply.length for _, reply in self.replies), 0])[self.reply_numbers]
 
     @property
     def rows(self) -> list[int]:
-        return [self.replies[number][0].row for number in self.places[:, 0]]
+        return [self.replies[number][0].row for number in self.reply_numbers[:, 0]]
 
     def take(self, examples: Sequence[int]) -> Self:
         """These examples, with only the replies that they use."""
-        places = self.places[examples]
-        used = np.unique(places[places >= 0])
-        renumbered = np.where(places < 0, -1, np.searchsorted(used, places))
+        numbers = self.reply_numbers[examples]
+        used = np.unique(numbers[numbers >= 0])
+        renumbered = np.where(numbers < 0, -1, np.searchsorted(used, numbers))
         groups = select(self.groups, used)
         return type(self)(groups, renumbered, self.labels[examples], self.weights[examples])
 
     def __add__(self, other: Self) -> Self:
-        shifted = np.where(other.places < 0, -1, other.places + len(self.replies))
+        shifted = np.where(other.reply_numbers < 0, -1, other.reply_numbers + len(self.replies))
         return type(self)(
             [*self.groups, *other.groups],
-            np.concatenate([self.places, shifted]),
+            np.concatenate([self.reply_numbers, shifted]),
             np.concatenate([self.labels, other.labels]),
             np.concatenate([self.weights, other.weights]),
         )

@@ -40,7 +40,7 @@ class Arguments(dict[str, Any]):
         self.text = text
 
 
-def say(role: str, content: str) -> Message:
+def make_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
@@ -61,7 +61,10 @@ def is_written_conversation(text: str) -> bool:
 
 def message(value: Any, name: str) -> Message:
     if not isinstance(value, dict):
-        raise BadRow(f"{name} should hold messages with a role and content, not {value!r:.40}")
+        raise BadRow(
+            f"{name} should hold messages with a role and content, not {value!r:.40}. A list is"
+            " read as one conversation; several replies go under responses, with scores"
+        )
     # Arrow gives every message every key that any has, so None means absent.
     given = {k: v for k, v in fields.record(value, name).items() if v is not None}
     speaker = fields.plain_name(given.get("role", given.get("from")))
@@ -73,7 +76,7 @@ def message(value: Any, name: str) -> Message:
     content = given.get("content", given.get("value"))
     if speaker in CALLERS:
         content = [{"type": "tool_call", "value": content}]
-    result = say(ROLES[speaker], "")
+    result = make_message(ROLES[speaker], "")
     result |= {key: fields.text(given[key], name) for key in PASSED_ON if key in given}
     thoughts = [fields.text(given[key], name) for key in REASONING_KEYS if key in given]
     if thoughts:

@@ -53,7 +53,7 @@ def batch_of(pairs: Sequence[Pair]) -> Batch:
 
 def pairs_in(batch: Batch) -> list[Pair]:
     pairs = []
-    facts = (batch.places.tolist(), batch.labels.tolist(), batch.weights.tolist())
+    facts = (batch.reply_numbers.tolist(), batch.labels.tolist(), batch.weights.tolist())
     for (first, second), label, weight in zip(*facts, strict=True):
         (group, chosen), (_, rejected) = batch.replies[first], batch.replies[second]
         pairs.append(Pair(group.row, group.prompt, chosen, rejected, label, weight))

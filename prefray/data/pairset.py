@@ -76,7 +76,7 @@ class PairSet:
         replies = self.column("chosen_length") + self.column("rejected_length")
         return self.column("prompt_length") + replies
 
-    def longest_row(self) -> int:
+    def longest_sequence(self) -> int:
         """The most tokens of a prompt with one reply."""
         replies = np.maximum(self.column("chosen_length"), self.column("rejected_length"))
         return int(np.max(self.column("prompt_length") + replies))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefray.data.fields import BadRow
-from prefray.data.messages import Message, say
+from prefray.data.messages import Message, make_message
 
 type Text = str | list[Message]
 
@@ -63,14 +63,14 @@ def preference(prompt: Text | None, chosen: Text, rejected: Text, *, chat: bool)
         if prompt is None:
             prompt, chosen, rejected = split_text(chosen, rejected, chat)
         if not (is_transcript(prompt, preamble=True) and prompt.rstrip().endswith(ASSISTANT)):
-            replies = [say("assistant", chosen)], [say("assistant", rejected)]
-            return Preference([say("user", prompt)], *replies, chat)
+            replies = [make_message("assistant", chosen)], [make_message("assistant", rejected)]
+            return Preference([make_message("user", prompt)], *replies, chat)
         chosen, rejected = prompt + chosen, prompt + rejected
     return from_turns(transcript(chosen, chat), transcript(rejected, chat), chat)
 
 
 def as_turns(value: Text, role: str) -> list[Message]:
-    return [say(role, value)] if isinstance(value, str) else value
+    return [make_message(role, value)] if isinstance(value, str) else value
 
 
 def from_messages(
@@ -125,15 +125,15 @@ def is_transcript(text: str, preamble: bool) -> bool:
 def transcript(text: str, chat: bool) -> list[Message]:
     """An HH transcript's turns. As raw text they join to give it back, markers unscored."""
     parts = MARKER.split(text)
-    turns = [say("system", parts[0].strip() if chat else parts[0])] if parts[0] else []
+    turns = [make_message("system", parts[0].strip() if chat else parts[0])] if parts[0] else []
     for marker, content in zip(parts[1::2], parts[2::2], strict=True):
         role = "assistant" if marker == ASSISTANT else "user"
         if chat:
-            turns.append(say(role, content.strip()))
+            turns.append(make_message(role, content.strip()))
         elif role == "user":
-            turns.append(say(role, marker + content))
+            turns.append(make_message(role, marker + content))
         else:
-            turns += [say("marker", marker), say(role, content)]
+            turns += [make_message("marker", marker), make_message(role, content)]
     return turns
 
 
@@ -141,7 +141,8 @@ def split_text(chosen: str, rejected: str, chat: bool) -> tuple[str, str, str]:
     """The prompt is the whole words that two texts start with."""
     if chat:
         raise BadRow(
-            "there is no prompt to put in a chat; name its column with data.columns.prompt"
+            "there is no prompt to put in a chat. Name its column with data.columns.prompt or, if"
+            " chosen and rejected each start with the prompt, set data.chat_template=false"
         )
     end = len(common(chosen, rejected))
     while end and (chosen[end - 1].isspace() or any(in_word(t, end) for t in (chosen, rejected))):

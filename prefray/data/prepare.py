@@ -19,7 +19,7 @@ from prefray.data.convert import write_table
 from prefray.data.digest import text_digest
 from prefray.data.pairset import PairSet
 from prefray.data.recognise import Recogniser
-from prefray.data.sources import Part, files_of, find, from_python
+from prefray.data.sources import RowReader, files_of, find, from_python
 from prefray.data.store import stored_table
 from prefray.data.table import TokenTable, flattened
 from prefray.data.tokenise import Tokeniser
@@ -49,7 +49,7 @@ class Preparer:
 
     def read(self, sources: Sequence[DataSource], purpose: str, rows: Any = None) -> Input:
         """Read `rows`, which come from Python, or else the sources."""
-        parts: list[tuple[int, Part, Columns]]
+        parts: list[tuple[int, RowReader, Columns]]
         if rows is not None:
             parts = [(0, from_python(rows, f"{purpose}_data"), self.config.columns)]
         else:
@@ -73,7 +73,7 @@ class Preparer:
         tokens = TokenTable(pa.concat_tables(tables))
         return Input(PairSet(tokens, tokens.usable()), files)
 
-    def other_files(self, purpose: str) -> list[Part]:
+    def other_files(self, purpose: str) -> list[RowReader]:
         """Those that belong to the other purpose, where a folder or a pattern takes in both."""
         trained = [file for source in self.config.train for file in files_of(source, "train")]
         if purpose == "eval":
@@ -81,7 +81,7 @@ class Preparer:
         found = (without(files_of(source, "eval"), trained) for source in self.config.eval)
         return list(itertools.chain.from_iterable(found))
 
-    def table(self, part: Part, columns: Columns, strings_as_chat: bool) -> pa.Table:
+    def table(self, part: RowReader, columns: Columns, strings_as_chat: bool) -> pa.Table:
         chat = self.config.chat_template, strings_as_chat
 
         def key() -> str:
@@ -107,7 +107,7 @@ class Preparer:
         )
 
 
-def without(parts: list[Part], others: list[Part]) -> list[Part]:
+def without(parts: list[RowReader], others: list[RowReader]) -> list[RowReader]:
     """A source that has no other files was named for both purposes, and keeps them."""
     taken = {part.place for part in others}
     return [part for part in parts if part.place not in taken] or parts

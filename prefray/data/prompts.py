@@ -29,7 +29,7 @@ from prefray.data.pieces import Piece, Tokenised
 from prefray.data.preference import Preference, TextGroup, Unusable
 from prefray.data.prepare import Preparer
 from prefray.data.recognise import PROMPTS_ALONE, Recogniser
-from prefray.data.sources import Part
+from prefray.data.sources import RowReader
 from prefray.data.store import stored_table
 from prefray.data.table import SCHEMA
 from prefray.data.text import readable
@@ -110,7 +110,7 @@ class PromptPreparer(Preparer):
         super().__init__(config, tokenizer, max_length, cache)
         self.allowed = max_length - min(max_new_tokens, max_length // 2)
 
-    def table(self, part: Part, columns: Columns, strings_as_chat: bool) -> pa.Table:
+    def table(self, part: RowReader, columns: Columns, strings_as_chat: bool) -> pa.Table:
         chat = self.config.chat_template, strings_as_chat
 
         def key() -> str:
@@ -119,7 +119,7 @@ class PromptPreparer(Preparer):
         recogniser = PromptRecogniser(columns, *chat)
         return stored_table(self.cache, key, partial(self.write, part, recogniser))
 
-    def write(self, part: Part, recogniser: Recogniser, path: Path) -> None:
+    def write(self, part: RowReader, recogniser: Recogniser, path: Path) -> None:
         convert = partial(self.converted, part.name, recogniser)
         with pa.ipc.new_file(path, SCHEMA) as writer:
             for table in parallel_map(convert, batched(raw_rows(part, recogniser))):

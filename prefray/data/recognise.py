@@ -9,8 +9,8 @@ from typing import Any, Self
 from prefray.config import Columns
 from prefray.data import fields, messages
 from prefray.data.fields import BadRow, is_blank, is_missing, plain_name
-from prefray.data.forms import FORMS, Candidate, Form, Row, openai
-from prefray.data.messages import TEXT_ONLY, Message, say
+from prefray.data.forms import FORMS, Candidate, Form, Row, flagged, openai, scored, voted
+from prefray.data.messages import TEXT_ONLY, Message, make_message
 from prefray.data.padding import Padded, unpadded
 from prefray.data.preference import Preference, Text, Unusable, as_turns, preference
 
@@ -66,7 +66,7 @@ class Recogniser:
         return True
 
     def find_form(self, row: Row) -> Form | None:
-        """Several forms may share a table, so one whose columns are filled comes first."""
+        """The form that has the row's columns. Of several, one whose cells are filled."""
         forms = [form for form in self.forms if all(name in row for name in form.needs)]
         filled = (form for form in forms if not any(is_missing(row[name]) for name in form.needs))
         return next(filled, forms[0] if forms else None)
@@ -112,6 +112,8 @@ class Recogniser:
         if form.read is openai:
             row["tools"] = fields.record(row["input"], "input").get("tools")
         candidates = form.read(row, self.columns)
+        if form.read in (voted, flagged, scored):
+            candidates = (unless_contradicted(each, row) for each in candidates)
         if lost_nulls:
             remark = "null arguments dropped as padding"
             candidates = (replace(each, remarks=(*each.remarks, remark)) for each in candidates)
@@ -168,6 +170,17 @@ def aliases_among(names: tuple[str, ...]) -> list[tuple[str, str]]:
     return [(ours, name) for ours, others in ALIASES.items() for name in others if name in names]
 
 
+def unless_contradicted(candidate: Candidate, row: Row) -> Candidate:
+    """`soft_label` is about the first reply, and a user may have meant it for the winner."""
+    soft, vote = fields.number(row.get("soft_label"), "soft_label"), candidate.label
+    if soft is not None and vote is not None and (soft - 0.5) * (vote - 0.5) < 0:
+        raise BadRow(
+            f"soft_label, the chance that the first reply is better, is {soft:g}, but the vote or"
+            " the scores favour the other reply. Remove one of the two columns"
+        )
+    return candidate
+
+
 def refuse_rival_prompts(row: Row, prompt: str) -> None:
     """A second column that could be the prompt, such as a passage, must not vanish silently."""
     for name in ALIASES["prompt"]:
@@ -187,7 +200,7 @@ def with_system(prompt: list[Message], system: str) -> list[Message]:
     if not system.strip() or (first["role"] == "system" and system.strip() in first["content"]):
         return prompt
     if first["role"] != "system":
-        return [say("system", system), *prompt]
+        return [make_message("system", system), *prompt]
     return [first | {"content": f"{system}\n\n{first['content']}".strip()}, *prompt[1:]]
 
 
@@ -213,7 +226,7 @@ def whole_prompt(row: Row, prompt: Text | None) -> Text | None:
     for turn in fields.items(row.get("history"), "history"):
         if isinstance(turn, list | tuple) and len(turn) == 2:
             history += [
-                say(role, fields.text(x, "history"))
+                make_message(role, fields.text(x, "history"))
                 for role, x in zip(("user", "assistant"), turn, strict=True)
             ]
         else:
@@ -222,7 +235,7 @@ def whole_prompt(row: Row, prompt: Text | None) -> Text | None:
 
 
 def what_is_missing(row: Row, given: Iterable[Any]) -> BadRow:
-    """Of the nearest form among those that `data.columns` can map."""
+    """The error for a row of no form. It names what the nearest mappable form lacks."""
     forms = [form for form in FORMS if Columns.model_fields.keys() >= set(form.needs)]
     nearest = max(forms, key=lambda form: len(row.keys() & set(form.needs)))
     absent = [name for name in nearest.needs if name not in row]

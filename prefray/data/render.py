@@ -10,10 +10,10 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from prefray.data.conversation import LEFT_OUT, Conversation, Span, require_shown
-from prefray.data.formats import Format, formats
 from prefray.data.messages import REASONING, Arguments, Message
 from prefray.data.preference import TextGroup, Unusable
 from prefray.data.shown import calls_in, names, probe, shows, without_reasoning
+from prefray.data.styles import MessageStyle, styles
 from prefray.data.template import ChatTemplate, any_of
 from prefray.errors import PrefrayError
 
@@ -46,7 +46,7 @@ class Rendered:
 
 @dataclass(frozen=True, slots=True)
 class Fit:
-    """What a template does with conversations of one shape, in one format."""
+    """What a template does with conversations of one shape, in one style."""
 
     lists_tools: bool
     ways: list[list[Way]]
@@ -60,7 +60,10 @@ class Renderer:
         self, tokenizer: PreTrainedTokenizerBase, date: datetime.date | None = None
     ) -> None:
         if tokenizer.eos_token is None:
-            raise PrefrayError("the tokenizer has no end-of-sequence token to end a reply with")
+            raise PrefrayError(
+                "the tokenizer has no end-of-sequence token to end a reply with; set eos_token in"
+                " the model's tokenizer_config.json"
+            )
         self.eos: str = tokenizer.eos_token
         added = tokenizer.added_tokens_decoder.values()
         special = {self.eos, *(token.content for token in added if token.special)}
@@ -77,7 +80,7 @@ class Renderer:
             return Rendered(prompt, [self.raw(prompt, reply) for reply in group.replies], False)
         turns, *replies = (list(map(self.quote_turn, t)) for t in (group.prompt, *group.replies))
         quoted = TextGroup(turns, replies, True, self.quote(group.template_options))
-        return first_usable(partial(self.chat, quoted), formats(quoted))
+        return first_usable(partial(self.chat, quoted), styles(quoted))
 
     def trimmed(self, reply: list[Message], chat: bool) -> list[Message]:
         """Up to the assistant's last turn, and without an end marker of its own."""
@@ -102,9 +105,9 @@ class Renderer:
             text += turn["content"]
         return Rendering(text + self.eos, [(a[1], b[0]) for a, b in itertools.pairwise(spans)])
 
-    def chat(self, group: TextGroup, format: Format) -> Rendered:
-        fit, remarks = self.fit(group, format), []
-        start, prompt = self.opened(group, format)
+    def chat(self, group: TextGroup, style: MessageStyle) -> Rendered:
+        fit, remarks = self.fit(group, style), []
+        start, prompt = self.opened(group, style)
         if not fit.lists_tools:
             turns = list(itertools.chain(group.prompt, *group.replies))
             if set(names(group.template_options["tools"])) - set(names(calls_in(turns))):
@@ -118,30 +121,30 @@ class Renderer:
         ]
         return Rendered(prompt, replies, True, tuple(remarks))
 
-    def opened(self, group: TextGroup, format: Format) -> tuple[Conversation, str]:
+    def opened(self, group: TextGroup, style: MessageStyle) -> tuple[Conversation, str]:
         options = group.template_options
-        start = Conversation(self.template, format, options, group.prompt, [])
+        start = Conversation(self.template, style, options, group.prompt, [])
         prompt = start.upto(0, opened=True)
         require_shown(prompt, list(map(without_reasoning, group.prompt)))
         return start, prompt
 
-    def fit(self, group: TextGroup, format: Format) -> Fit:
+    def fit(self, group: TextGroup, style: MessageStyle) -> Fit:
         """Rows of one shape share a probe, so most rows cost no further rendering."""
         sample = probe(group)
-        key = repr((sample, format))
+        key = repr((sample, style))
         if key not in self.fits:
             if len(self.fits) == REMEMBERED_PROBES:
                 self.fits.clear()
             try:
-                self.fits[key] = self.probed(sample, format)
+                self.fits[key] = self.probed(sample, style)
             except Unusable as reason:
                 self.fits[key] = str(reason)
         if isinstance(fit := self.fits[key], str):
             raise Unusable(fit)
         return fit
 
-    def probed(self, sample: TextGroup, format: Format) -> Fit:
-        start, prompt = self.opened(sample, format)
+    def probed(self, sample: TextGroup, style: MessageStyle) -> Fit:
+        start, prompt = self.opened(sample, style)
         if "{'type': 'text'" in prompt:  # It takes no parts, and prints them as Python does.
             raise Unusable(LEFT_OUT)
 

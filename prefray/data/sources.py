@@ -24,8 +24,8 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip
 NOT_DATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
 
 
-class Part(Protocol):
-    """Rows that are read, and cached, together."""
+class RowReader(Protocol):
+    """Gives the rows of one file or one list, which are cached together."""
 
     @property
     def name(self) -> str: ...
@@ -123,7 +123,7 @@ def from_python(data: Any, name: str) -> InMemory:
     return InMemory(name, data if hasattr(data, "__len__") else list(data))
 
 
-def find(source: DataSource, purpose: str) -> list[Part]:
+def find(source: DataSource, purpose: str) -> list[RowReader]:
     """`purpose` is train or eval, and picks the split where the source names none."""
     if files := files_of(source, purpose):
         if source.subset or source.revision:
@@ -137,7 +137,7 @@ def find(source: DataSource, purpose: str) -> list[Part]:
     return [from_hub(source, purpose)]
 
 
-def files_of(source: DataSource, purpose: str) -> list[Part]:
+def files_of(source: DataSource, purpose: str) -> list[RowReader]:
     with explained(f"cannot read {source.path}", Exception):
         return list(find_files(source, purpose))
 
@@ -176,7 +176,7 @@ def find_files(source: DataSource, purpose: str) -> list[File]:
     return [File(matches[name], filesystem, matches[name]) for name in names]
 
 
-def from_hub(source: DataSource, purpose: str) -> Part:
+def from_hub(source: DataSource, purpose: str) -> RowReader:
     import datasets  # Slow to import, and files do not need it.
 
     with explained(

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from prefray.data.messages import Message, say
+from prefray.data.messages import Message, make_message
 from prefray.data.preference import Unusable
 from prefray.errors import PrefrayError
 
@@ -25,7 +25,7 @@ class ChatTemplate:
         self.source = "".join(dated(source, self.date) for source in named)
         self.turn_end = self.marker_after([])
         """The token with which it closes the assistant's last turn, if it does."""
-        self.earlier_turn_end = self.marker_after([say("user", "?")])
+        self.earlier_turn_end = self.marker_after([make_message("user", "?")])
 
     def __call__(self, turns: list[Message], options: dict[str, Any], opened: bool) -> str:
         """`opened` adds what starts the assistant's next turn."""
@@ -48,7 +48,11 @@ class ChatTemplate:
         if not self.source:
             return None
         try:
-            sample = self([say("user", "?"), say("assistant", "!sample!"), *following], {}, False)
+            sample = self(
+                [make_message("user", "?"), make_message("assistant", "!sample!"), *following],
+                {},
+                False,
+            )
         except Unusable:
             return None
         added = {token.content for token in self.tokenizer.added_tokens_decoder.values()}

@@ -37,7 +37,10 @@ class Worker:
             self.connection.send_bytes(message)
             result, error = self.connection.recv()
         except (EOFError, OSError):
-            raise PrefrayError("a process that prepares the data died") from None
+            raise PrefrayError(
+                "a process that prepares the data died. If it was killed for lack of memory, free"
+                " some and run the command again"
+            ) from None
         if error:
             raise error
         return result

@@ -81,7 +81,7 @@ class RunActors:
             precision = state.precision or precision_for(config.model.precision, trainer)
             state.precision = precision
             if fresh:
-                policy = PolicySpec.of(config, spec.models.policy, precision, spec.longest_row)
+                policy = PolicySpec.of(config, spec.models.policy, precision, spec.longest_sequence)
                 self.held = TrainerGroup(trainer, policy, self.objective)
             self.trainers.refuse_unseen(self.checkpoints.output.folder / RECORD)
             cache = stack.enter_context(closing(self.open_cache(precision)))
@@ -128,12 +128,12 @@ class RunActors:
         workers = self.roles["reference"]
         take_turns = trainer.locations[0].device == "cpu" and workers.shares_device_with(trainer)
         self.prefetcher = Prefetcher(ReferenceGroup(workers), cache, take_turns)
-        state.train.look_up([] if spec.config.online else spec.order, cache)
-        if state.eval:
-            state.eval.look_up([np.arange(len(state.eval.pairs))], cache)
+        state.train_reference.look_up([] if spec.config.online else spec.order, cache)
+        if state.eval_reference:
+            state.eval_reference.look_up([np.arange(len(state.eval_reference.pairs))], cache)
         self.release_idle(state)
         if self.reference:
-            self.reference.load(model, precision, spec.longest_row)
+            self.reference.load(model, precision, spec.longest_sequence)
 
     def release_idle(self, state: State) -> None:
         """An offline run's reference has no more to do once every score is known."""

@@ -34,7 +34,7 @@ def policy_scores(
         title, actors.prefetcher.batches(reference, order), len(order)
     ):
         context.signals.check()
-        scores.append(actors.trainers.score(ready.batch.groups)[ready.batch.places])
+        scores.append(actors.trainers.score(ready.batch.groups)[ready.batch.reply_numbers])
         targets.append(Targets.of(ready.batch, ready.reference, guidance))
     return torch.from_numpy(np.concatenate(scores)), Targets.joined(targets)
 
@@ -68,7 +68,7 @@ def exact_scores(context: LoopContext, pairs: PairSet) -> tuple[Scores, Scores] 
             "Evaluating in fp32", map(pairs.batch, order), len(order)
         ):
             context.signals.check()
-            parts.append(trainers.call(exact.score, batch.groups)[batch.places])
+            parts.append(trainers.call(exact.score, batch.groups)[batch.reply_numbers])
         return None if np.isnan(logps := np.concatenate(parts)).any() else logps
 
     reference = policy = scores(models.policy, trained=True)

@@ -24,14 +24,18 @@ def run_loop(context: LoopContext, source: BatchSource) -> None:
     context.signals.check()
     if state.evaluation is None:
         state.evaluation = evaluate(context, source)
-    elif state.step < context.spec.steps and state.eval and "below_rounding" in state.evaluation:
+    elif (
+        state.step < context.spec.steps
+        and state.eval_reference
+        and "below_rounding" in state.evaluation
+    ):
         # A callback ended the run, so its last evaluation was not known to be the final one.
         others = {k: v for k, v in state.evaluation.items() if k != "below_rounding"}
-        state.evaluation = others | evaluate_pairs(context, state.eval, final=True)
+        state.evaluation = others | evaluate_pairs(context, state.eval_reference, final=True)
 
 
 def update(context: LoopContext, source: BatchSource, ready: ScoredBatch) -> dict[str, Any]:
-    """The state changes only once the trainer has answered, and then all at once."""
+    """Train on a batch, and return its metrics. The state changes only once that has worked."""
     spec, state, batch, done = context.spec, context.state, ready.batch, None
     measures: dict[str, Any] = {"loss": None}
     if batch:  # An online batch may have no pair.
@@ -68,4 +72,6 @@ def conclude(context: LoopContext, source: BatchSource, line: dict[str, Any]) ->
 def evaluate(context: LoopContext, source: BatchSource) -> dict[str, Any]:
     state = context.state
     final = state.stopped or state.step == context.spec.steps
-    return (evaluate_pairs(context, state.eval, final) if state.eval else {}) | source.evaluate()
+    return (
+        evaluate_pairs(context, state.eval_reference, final) if state.eval_reference else {}
+    ) | source.evaluate()

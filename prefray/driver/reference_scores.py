@@ -34,8 +34,9 @@ class ReferenceScores:
     """Keeps a score for each reply of a set, as far as it is known. The others are NaN."""
 
     def __init__(self, pairs: PairSet, has_reference: bool = True) -> None:
-        self.pairs, self.places = pairs, pairs.parts[:, 1:]
-        count = int(self.places.max()) + 1
+        self.pairs, self.slots = pairs, pairs.parts[:, 1:]
+        """For each pair, the indices in `scores` of its two replies."""
+        count = int(self.slots.max()) + 1
         self.scores = np.full(count, np.nan if has_reference else 0, np.float32)
         self.known = np.full(count, not has_reference)
         self.needed = np.zeros(len(pairs), bool)
@@ -43,19 +44,19 @@ class ReferenceScores:
 
     @property
     def by_pair(self) -> Scores:
-        return self.scores[self.places]
+        return self.scores[self.slots]
 
     @property
     def missing(self) -> NDArray[np.bool_]:
         """The pairs that the run needs, and that lack a score."""
-        return self.needed & ~self.known[self.places].all(1)
+        return self.needed & ~self.known[self.slots].all(1)
 
     def read(self, indices: Indices) -> tuple[Batch, Indices]:
-        """A batch, and where each of its replies has its score."""
+        """A batch, and the index in `scores` of each of its replies."""
         batch = self.pairs.batch(indices)
-        places = np.empty(len(batch.replies), np.int64)
-        places[batch.places] = self.places[indices]
-        return batch, places
+        slots = np.empty(len(batch.replies), np.int64)
+        slots[batch.reply_numbers] = self.slots[indices]
+        return batch, slots
 
     def look_up(self, batches: Iterable[Indices], cache: ScoreCache) -> None:
         """Note what these batches need, and take it from the cache where it is there."""
@@ -65,25 +66,25 @@ class ReferenceScores:
         if cache.database and not self.looked_up:
             wanted = np.flatnonzero(self.needed)
             for indices in by_rows(self.pairs.where(self.needed), LOOK_UP_ROWS):
-                batch, places = self.read(wanted[indices])
-                self.scores[places] = cache.get(batch.groups)
+                batch, slots = self.read(wanted[indices])
+                self.scores[slots] = cache.get(batch.groups)
             self.known = np.isfinite(self.scores)
         self.looked_up = True
 
     def state_dict(self) -> dict[str, Any]:
-        return {"logps": self.by_pair, "known": self.known[self.places].all(1)}
+        return {"logps": self.by_pair, "known": self.known[self.slots].all(1)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         known = state["known"][:, None] | np.isfinite(state["logps"])
-        self.scores[self.places[known]] = state["logps"][known]
-        self.known[self.places[known]], self.looked_up = True, True
+        self.scores[self.slots[known]] = state["logps"][known]
+        self.known[self.slots[known]], self.looked_up = True, True
 
 
 class ScoreRequest(NamedTuple):
     """Replies that the reference has been asked for, and where their scores go."""
 
     groups: list[Group]
-    places: Indices
+    slots: Indices
     answer: PendingScores
 
 
@@ -98,31 +99,31 @@ class Prefetcher:
         waiting: deque[tuple[Indices, Batch, ScoreRequest | None]] = deque()
         unasked = ~scores.known
         for indices in order:
-            batch, places = scores.read(indices)
-            numbers = np.flatnonzero(unasked[places])
-            unasked[places] = False
+            batch, slots = scores.read(indices)
+            numbers = np.flatnonzero(unasked[slots])
+            unasked[slots] = False
             waiting.append(
-                (indices, batch, self.ask(select(batch.groups, numbers), places[numbers]))
+                (indices, batch, self.ask(select(batch.groups, numbers), slots[numbers]))
             )
             while len(waiting) > BATCHES_AHEAD * (len(self.group.turns) if self.group else 0):
                 yield self.collect(scores, *waiting.popleft())
         while waiting:
             yield self.collect(scores, *waiting.popleft())
 
-    def ask(self, groups: list[Group], places: Indices) -> ScoreRequest | None:
+    def ask(self, groups: list[Group], slots: Indices) -> ScoreRequest | None:
         if not groups:
             return None
         assert self.group
         answer = self.group.score(groups)
         if self.take_turns:
             answer.result()
-        return ScoreRequest(groups, places, answer)
+        return ScoreRequest(groups, slots, answer)
 
     def collect(
         self, scores: ReferenceScores, indices: Indices, batch: Batch, request: ScoreRequest | None
     ) -> ScoredBatch:
         if request:
-            found, new = request.answer.by_reply(), ~scores.known[request.places]
-            scores.scores[request.places[new]], scores.known[request.places] = found[new], True
+            found, new = request.answer.by_reply(), ~scores.known[request.slots]
+            scores.scores[request.slots[new]], scores.known[request.slots] = found[new], True
             self.cache.put(request.groups, found)
-        return ScoredBatch(indices, batch, scores.scores[scores.places[indices]])
+        return ScoredBatch(indices, batch, scores.scores[scores.slots[indices]])

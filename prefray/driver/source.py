@@ -35,7 +35,7 @@ class OfflineSource:
     def batches(self) -> Iterator[ScoredBatch]:
         spec, state, actors = self.context.spec, self.context.state, self.context.actors
         remaining = itertools.islice(spec.order, state.step, None)
-        for batch in actors.prefetcher.batches(state.train, remaining):
+        for batch in actors.prefetcher.batches(state.train_reference, remaining):
             actors.release_idle(state)
             yield batch
 

@@ -44,16 +44,22 @@ class State:
         config, pairs = spec.config, None if spec.config.online else spec.train
         size = config.train.batch_size if config.online else spec.order.pairs_per_batch
         self.noise = NoiseModel(config.loss, config.noise, size, pairs, config.train.max_steps)
-        self.train = ReferenceScores(spec.train, bool(spec.models.reference))
-        self.eval = ReferenceScores(spec.eval, bool(spec.models.reference)) if spec.eval else None
+        self.train_reference = ReferenceScores(spec.train, bool(spec.models.reference))
+        self.eval_reference = (
+            ReferenceScores(spec.eval, bool(spec.models.reference)) if spec.eval else None
+        )
 
     @property
     def missing(self) -> int:
         """Pairs that the run needs, and that have no reference score yet."""
-        return sum(int(scored.missing.sum()) for scored in (self.train, self.eval) if scored)
+        return sum(
+            int(scored.missing.sum())
+            for scored in (self.train_reference, self.eval_reference)
+            if scored
+        )
 
     def parts(self) -> dict[str, NoiseModel | ReferenceScores]:
-        parts = {"noise": self.noise, "train": self.train, "eval": self.eval}
+        parts = {"noise": self.noise, "train": self.train_reference, "eval": self.eval_reference}
         return {name: part for name, part in parts.items() if part}  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:

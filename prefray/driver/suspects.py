@@ -15,7 +15,7 @@ def write_suspects(context: LoopContext) -> None:
     """Margins come from training itself. Only pairs that it met too early are scored again."""
     if context.spec.config.online:
         return
-    noise, train = context.state.noise, context.state.train
+    noise, train = context.state.noise, context.state.train_reference
     scaled = np.where(noise.visits > 0, noise.totals / np.maximum(noise.visits, 1), np.nan)
     if (early := noise.met & (noise.visits == 0)).any():
         again = ReferenceScores(train.pairs.where(early))

@@ -51,7 +51,7 @@ def adapt(
             layers = [f".{name}" for name, part in model.named_modules() if hasattr(part, "lora_A")]
             for target in new.targets:  # peft is content if any one of them is there.
                 if not any(name.endswith(f".{target}") for name in layers):
-                    raise PrefrayError(f"the model has no layer named {target}")
+                    raise PrefrayError(f"model.lora.targets: there is no layer named {target}")
             randomise(model, seed)
     freeze_towers(model.eval())
     if not any(weight.requires_grad for weight in model.parameters()):

@@ -136,14 +136,15 @@ class PairObjective(Objective):
         shifted = comparison.chosen + targets.offsets / comparison.beta
         comparison = replace(comparison, chosen=shifted)
         counted = (targets.weights[:, None] * shares != 0).unbind(1)
-        sides = list(map(self.evaluate, (comparison, comparison.flipped()), counted))
+        sides = list(map(self.apply_loss, (comparison, comparison.flipped()), counted))
         losses = torch.stack(sides, dim=1) - self.config.sft_weight * scores / targets.lengths
         return targets.weights * (shares * losses).sum(1)
 
-    def evaluate(self, comparison: Comparison, counted: Tensor) -> Tensor:
-        """A custom loss may be undefined where it does not count, and 0 times NaN is NaN.
+    def apply_loss(self, comparison: Comparison, counted: Tensor) -> Tensor:
+        """Each pair's loss. A user's loss gets only the pairs that are `counted`.
 
-        The named losses are finite everywhere, and picking pairs would make a GPU wait.
+        It may be undefined for the others, and 0 times NaN is NaN. The named losses are finite
+        everywhere, and picking pairs would make a GPU wait.
         """
         if not self.is_custom:
             return self.function(comparison)
@@ -153,7 +154,10 @@ class PairObjective(Objective):
         picked: Any = {k: v[places] for k, v in vars(comparison).items() if isinstance(v, Tensor)}
         values = self.function(replace(comparison, **picked))
         if not isinstance(values, Tensor) or values.shape != places.shape:
-            raise PrefrayError("a loss must return a tensor with one value for each pair")
+            raise PrefrayError(
+                "a loss must return a tensor with one value for each pair; leave out any mean or"
+                " sum, which prefray takes itself"
+            )
         return zeros.index_put((places,), values.to(zeros))
 
     def shares(self, margins: Tensor, targets: Targets) -> Tensor:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prefray.data.messages import say
+from prefray.data.messages import make_message
 from prefray.rollout.pairing import Choice
 from prefray.rollout.verdict import Case, Verdict
 
@@ -22,7 +22,7 @@ def pair_record(case: Case, choice: Choice) -> dict[str, Any]:
     record: dict[str, Any] = {"prompt": prompt.messages if prompt.chat else prompt.text}
     for side, index in sides.items():
         reply = case.replies[index]
-        record[side] = [say("assistant", reply)] if prompt.chat else reply
+        record[side] = [make_message("assistant", reply)] if prompt.chat else reply
     if prompt.template_options:
         record["chat_template_kwargs"] = prompt.template_options
     return record | {"soft_label": choice.label, "row": prompt.row}

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefray.config import DataConfig
-from prefray.data.account import account, refuse_losses
+from prefray.data.account import account, refuse_too_many_skipped
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Input, Preparer, split_by_prompt
 from prefray.data.prompts import PromptPreparer
@@ -60,9 +60,12 @@ class DataReader:
     def checked(self, read: Input) -> tuple[PairSet, dict[str, Any]]:
         """The usable pairs and their account, unless too much is lost or an id is too large."""
         report, size = account(read, self.models.tokenizer), self.models.vocabulary_size
-        refuse_losses(report, self.config.max_skipped, self.models.limit_length)
+        refuse_too_many_skipped(report, self.config.max_skipped, self.models.limit_length)
         if (largest := read.pairs.table.parts["largest_id"].to_numpy().max()) >= size:
-            raise PrefrayError(f"the tokenizer gives the id {largest}; the model has only {size}")
+            raise PrefrayError(
+                f"the data has the token id {largest}, and the model has only {size} embeddings;"
+                " use the model's own tokenizer, or resize its embeddings and save it"
+            )
         return read.pairs, report
 
     def splits(self, seed: int, reply_tokens: int | None) -> Splits:

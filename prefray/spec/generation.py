@@ -25,7 +25,7 @@ class GenerationSpec:
     longest_prompt: int
 
     @property
-    def longest_row(self) -> int:
+    def longest_sequence(self) -> int:
         builder = self.request_builder
         return min(builder.max_length, self.longest_prompt + builder.config.max_new_tokens)
 

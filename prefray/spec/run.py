@@ -49,15 +49,17 @@ class RunSpec:
         sizes = [int(pairs.tokens().max()) for pairs in self.trained_sets]
         if self.generation and (online := self.config.online):
             replies = online.samples if online.pairs == "all" else 2
-            row = self.generation.longest_row
+            row = self.generation.longest_sequence
             sizes.append(row + (replies - 1) * min(row, online.max_new_tokens))
         return max(sizes)
 
     @cached_property
-    def longest_row(self) -> int:
+    def longest_sequence(self) -> int:
         """The most tokens of a prompt with one reply."""
-        read = max(pairs.longest_row() for pairs in filter(None, [*self.trained_sets, self.eval]))
-        return max(read, self.generation.longest_row if self.generation else 0)
+        read = max(
+            pairs.longest_sequence() for pairs in filter(None, [*self.trained_sets, self.eval])
+        )
+        return max(read, self.generation.longest_sequence if self.generation else 0)
 
 
 def prepare_run(

@@ -77,7 +77,7 @@ class TrainerWorker(ScoringWorker):
     def step(
         self, batch: Batch, reference: Scores, learning_rate: float, guidance: Guidance = UNGUIDED
     ) -> Update:
-        """`reference` has a row for each example, like `batch.places`."""
+        """Make one update. `reference` has the shape of `batch.reply_numbers`."""
         targets = Targets.of(batch, reference, guidance)
         # Only a user's loss could draw random numbers. This way they need no saving.
         torch.manual_seed(hash((self.policy.seed, self.updates, self.rank)))
@@ -89,7 +89,10 @@ class TrainerWorker(ScoringWorker):
             divisor = math.nan  # The back end then drops the gradient.
         step = OptimizerStep(learning_rate, divisor, self.policy.train.max_grad_norm)
         if not math.isfinite(norm := self.backend.step(step)):
-            raise UpdateRefused(self.explain_non_finite(batch, targets, terms))
+            raise UpdateRefused(
+                f"{self.explain_non_finite(batch, targets, terms)}. Look at that data, lower"
+                " train.learning_rate, or check any loss of your own"
+            )
         self.updates += 1
         return Update(
             {"loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
@@ -111,13 +114,13 @@ class TrainerWorker(ScoringWorker):
         def backward(own: Tensor, numbers: list[int]) -> None:
             if not numbers:
                 return self.backend.backward(0 * own.sum())
-            examples = np.flatnonzero(np.isin(batch.places, numbers).any(1)).tolist()
+            examples = np.flatnonzero(np.isin(batch.reply_numbers, numbers).any(1)).tolist()
             scores = known.index_put((send([np.array(numbers)], device),), own)
-            places = send([batch.places[examples]], device)
+            places = send([batch.reply_numbers[examples]], device)
             terms = self.objective.terms(scores[places], targets.take(examples, device))
             self.backend.backward(terms.sum())
 
-        return self.run(batch.groups, packs, backward)[torch.tensor(batch.places)]
+        return self.run(batch.groups, packs, backward)[torch.tensor(batch.reply_numbers)]
 
     @torch.no_grad()
     def scores_across_packs(self, batch: Batch, packs: Packs) -> Tensor:
@@ -125,9 +128,9 @@ class TrainerWorker(ScoringWorker):
         pack_of = np.empty(len(batch.replies), int)
         for index, numbers in enumerate(packs):
             pack_of[numbers] = index
-        present, homes = batch.places >= 0, pack_of[batch.places]
+        present, homes = batch.reply_numbers >= 0, pack_of[batch.reply_numbers]
         spanning = ((homes != homes[:, :1]) & present).any(1)
-        needed = np.unique(batch.places[spanning[:, None] & present]).tolist()
+        needed = np.unique(batch.reply_numbers[spanning[:, None] & present]).tolist()
         scores = torch.zeros(len(batch.replies))
         if groups := select(batch.groups, needed):
             scores[needed] = self.run(groups, self.packs(groups))

@@ -171,7 +171,7 @@ def test_bf16_keeps_exact_masters_and_tiny_steps(trainer, backend):
 def test_a_refused_or_empty_gradient_leaves_the_run_able_to_go_on(trainer, backend, precision):
     sharded, broken = trainer(2, f"{backend} loss.type=hinge", precision), REFERENCE.copy()
     start, broken[2, 0] = weights(sharded), math.nan
-    with pytest.raises(UpdateRefused, match=r"not finite on row 2$"):
+    with pytest.raises(UpdateRefused, match=r"not finite on row 2\."):
         sharded(TrainerWorker.step, batch_of(PAIRS), broken, 1e-2)
     satisfied = REFERENCE + np.float32([0, 1e4])
     assert sharded(TrainerWorker.step, batch_of(PAIRS), satisfied, 1e-2).metrics["grad_norm"] == 0

@@ -1,11 +1,9 @@
 import json
-import re
 
 import datasets
 import numpy as np
 import pytest
 
-from prefray import PrefrayError
 from tests.helpers import (
     CHATML,
     assistant,
@@ -317,48 +315,7 @@ def test_tools_reach_the_template_and_their_results_are_not_scored():
     assert decoded(rows, make_tokenizer(template)) == [expected] * 2
 
 
-def nested(depth):
-    return [nested(depth - 1)] if depth else []
-
-
 PLAIN = {"prompt": "Q", "chosen": "a", "rejected": "b"}
-
-
-@pytest.mark.parametrize(
-    ("row", "message"),
-    [
-        (
-            {"prompt": "Q", "chosen": "a", "rejcted": "b"},
-            "it has no rejected: its columns are prompt, chosen, rejcted",
-        ),
-        ({"prompt": "Q", "response_a": "a", "response_b": "b", "vote": 1}, "data.columns.votes"),
-        ({"prompt": "Q", "responses": ["a", "b"], "scores": [1]}, "2 replies and 1 scores"),
-        ({"prompt": "Q", "responses": ["a"] * 65, "scores": [1] * 65}, "over the limit of 64"),
-        (
-            PLAIN | {"prompt": [user([{"type": "image_url", "image_url": "x"}])]},
-            "trains on text only",
-        ),
-        (PLAIN | {"context": "A passage."}, "the column context could be the prompt too"),
-        (PLAIN | {"images": ["cat.png"]}, "trains on text only"),
-        (PLAIN | {"prompt": [{"role": "narrator", "content": "Q"}]}, "unknown role 'narrator'"),
-        (PLAIN | {"chosen": ["a"]}, "should hold messages"),
-        (PLAIN | {"chosen": "\ud83d"}, "surrogate"),
-        (PLAIN | {"Chosen ": "c"}, "the column chosen is there twice"),
-        (PLAIN | {"soft_label": 2}, "soft_label should be from 0 to 1"),
-        (PLAIN | {"weight": -1}, "weight should be from 0"),
-        (PLAIN | {"weight": "1,500"}, "weight should be a number"),
-        (PLAIN | {"notes": nested(70)}, "nested over the limit of 64"),
-        (PLAIN | {"chosen": "a" * 9_000_000}, "over the limit of 8,388,608 characters"),
-        ({"prompt": "Q", "response_a": "a", "response_b": "b", "pick": "a"}, "data.columns.vote"),
-        ({"prompt": "Q", "answers": ["a", "b"]}, "data.columns.scores"),
-        (PLAIN | {"chosen": [GOOD | {"weight": 0.5}]}, "a weight of 0 or 1"),
-        ("text", "a row should be an object"),
-    ],
-    ids=range(20),
-)
-def test_a_broken_or_ambiguous_row_is_named(row, message):
-    with pytest.raises(PrefrayError, match=f"train_data, row 1: .*{re.escape(message)}"):
-        prepare([PLAIN, row])
 
 
 def test_replies_and_their_judgements_may_each_have_a_column():

@@ -45,7 +45,7 @@ def all_pairs(rows):
 def test_sharing_changes_neither_scores_nor_gradients(rows, random):
     random.shuffle(pairs := all_pairs(rows))
     batch, results = batch_of(pairs), []
-    shared = SCORER(batch.groups)[batch.places]
+    shared = SCORER(batch.groups)[batch.reply_numbers]
     for model, scores in [(SCORER.model, shared), (ORACLE, own_logps(ORACLE, pairs))]:
         model.zero_grad()
         (scores * torch.arange(1, 1 + scores.numel()).view(-1, 2)).sum().backward()
@@ -67,7 +67,7 @@ def test_only_the_same_row_prompt_tokens_and_mask_are_shared():
     masked = Reply(pair.chosen.ids, np.array([False, True]))
     others = [make_pair([4], [5, 6], [7], row=1), make_pair([8], [5, 6], [7])]
     batch = batch_of([pair, replace(pair, chosen=masked), *others])
-    assert batch.places.tolist() == [[0, 1], [2, 1], [3, 4], [5, 6]]
+    assert batch.reply_numbers.tolist() == [[0, 1], [2, 1], [3, 4], [5, 6]]
     assert (batch.lengths.tolist()[:2], batch.rows) == ([[2, 1], [1, 1]], [0, 0, 1, 0])
 
 

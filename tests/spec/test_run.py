@@ -98,7 +98,7 @@ def test_of_two_live_runs_one_is_refused(refused, config):
 def test_rows_are_cut_to_the_positions_that_the_model_has(config, tmp_path):
     folder = save_model(tmp_path / "short", "gpt2", max_position_embeddings=40)
     spec = prepare_run(config(f"model.name={folder}"), [ROWS[0] | {"chosen": " red" * 99}])
-    assert (spec.longest_row, spec.report["max_length"], spec.report["kept"]) == (
+    assert (spec.longest_sequence, spec.report["max_length"], spec.report["kept"]) == (
         40,
         40,
         {"reply cut": 1},

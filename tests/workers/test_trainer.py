@@ -148,7 +148,7 @@ def test_a_pair_that_does_not_fit_alone_turns_on_recomputing_and_keeps_the_budge
     assert role.step(batch_of(pairs), REFERENCE, 1e-3).plan == MemoryPlan(100, True)
 
 
-def test_when_nothing_fits_the_longest_row_is_named(trainer):
+def test_when_nothing_fits_the_longest_sequence_is_named(trainer):
     role = trainer()
     run_out_of_memory(role, lambda _: True)
     with pytest.raises(UpdateRefused, match=r"out of memory.* row 3 alone.*data\.max_length"):
@@ -158,7 +158,7 @@ def test_when_nothing_fits_the_longest_row_is_named(trainer):
 def test_a_non_finite_loss_names_its_rows_and_leaves_the_weights(trainer):
     role, reference = trainer(), REFERENCE.copy()
     reference[[2, 5], 0] = np.nan, np.inf
-    with pytest.raises(UpdateRefused, match=r"loss is not finite on rows 2, 5$"):
+    with pytest.raises(UpdateRefused, match=r"loss is not finite on rows 2, 5\."):
         role.step(batch_of(PAIRS), reference, 1e-3)
     assert torch.equal(masters(role), weights(make_model()))
     assert math.isfinite(role.step(batch_of(PAIRS), REFERENCE, 1e-3).metrics["grad_norm"])
@@ -180,7 +180,7 @@ def test_a_nan_is_not_blamed_on_its_neighbours_in_a_pack(trainer, precision, fau
         output.register_hook(lambda gradient: gradient * scale)
 
     role.model.get_input_embeddings().register_forward_hook(spoil)
-    with pytest.raises(UpdateRefused, match=rf"{fault} is not finite on row {row}$"):
+    with pytest.raises(UpdateRefused, match=rf"{fault} is not finite on row {row}\."):
         role.step(batch_of(pairs), REFERENCE, 1e-3)
     assert torch.equal(masters(role), weights(make_model()))
     others = [index for index in range(len(PAIRS)) if index != row]

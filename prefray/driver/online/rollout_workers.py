@@ -40,7 +40,12 @@ class RolloutWorkers:
         if 0 < generators.request.gpus < 1:
             gather(judging)
         start_generators(
-            generators, model, precision, spec.longest_row, spec.request_builder.config, gpu_room
+            generators,
+            model,
+            precision,
+            spec.longest_sequence,
+            spec.request_builder.config,
+            gpu_room,
         )
         gather(judging)
         self.engine: str = generators.actors[0].call(attrgetter("engine_name")).result()

@@ -98,11 +98,11 @@ class OnlineSource:
             judging.result()
         busy = {"generator": writing.seconds}
         scores: Sequence[Scores | None] = [None] * len(prompts)
-        of_offline = np.zeros(offline.places.shape, np.float32)
+        of_offline = np.zeros(offline.reply_numbers.shape, np.float32)
         if self.reference:
             scoring = self.reference.score([*map(as_group, prompts, samples), *offline.groups])
             scores = scoring.result()
-            of_offline = scoring.by_reply()[sum(map(len, samples)) + offline.places]
+            of_offline = scoring.by_reply()[sum(map(len, samples)) + offline.reply_numbers]
             busy["reference"] = scoring.seconds
         rollout = Rollout(
             list(map(JudgedGroup, cases, samples, judging.result(), scores)), self.config

@@ -167,7 +167,10 @@ class VllmEngine(Engine):
             self.llm.wake_up()
             self.asleep = False
         if not self.llm.reset_prefix_cache():
-            raise PrefrayError("vLLM would not drop the keys and values of the old weights")
+            raise PrefrayError(
+                "vLLM could not clear its cache after a weight update; run the command again, or"
+                " set online.engine=transformers"
+            )
 
     def hand_over(self, weights: Weights) -> None:
         if self.parts == 1:

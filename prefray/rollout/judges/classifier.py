@@ -14,7 +14,7 @@ from transformers import (
 )
 
 from prefray.data.encode import Encoder
-from prefray.data.messages import say
+from prefray.data.messages import make_message
 from prefray.data.prompts import Prompt
 from prefray.data.render import Renderer
 from prefray.errors import PrefrayError
@@ -70,7 +70,7 @@ class ClassifierJudge:
         """A chat takes the judge's own template, or else is a question and its answer."""
         if prompt.chat and self.chat_tools:
             render, encode = self.chat_tools
-            turns = render.quote([*prompt.messages, say("assistant", reply)])
+            turns = render.quote([*prompt.messages, make_message("assistant", reply)])
             text = render.template(turns, render.quote(prompt.template_options), opened=False)
             return {"input_ids": encode.texts([text])[0][-self.limit :].tolist()}
         texts = [prompt.text + "\n\n" * prompt.chat + reply]

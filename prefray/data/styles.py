@@ -13,7 +13,7 @@ THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 @dataclass(frozen=True, slots=True)
-class Format:
+class MessageStyle:
     """How messages and options are written for a template."""
 
     content_as_parts: bool = False
@@ -33,14 +33,16 @@ class Format:
         return turn
 
 
-def formats(group: TextGroup) -> Iterator[Format]:
+def styles(group: TextGroup) -> Iterator[MessageStyle]:
     """Those that make a difference to this group, the most usual first."""
-    yield Format()
+    yield MessageStyle()
     replies = list(itertools.chain.from_iterable(group.replies))
     reasons = any(turn.get(REASONING) or "</think>" in turn["content"] for turn in replies)
     calls = any("tool_calls" in turn for turn in group.prompt + replies)
     choices = (sorted({False, matters}) for matters in (True, reasons, calls))
-    yield from itertools.starmap(Format, itertools.islice(itertools.product(*choices), 1, None))
+    yield from itertools.starmap(
+        MessageStyle, itertools.islice(itertools.product(*choices), 1, None)
+    )
 
 
 def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
