@@ -14,7 +14,7 @@ from prefray.console import say, status
 from prefray.data.groups import Scores
 from prefray.data.order import by_rows
 from prefray.data.pairset import PairSet
-from prefray.driver.evaluate import BATCH_ROWS, pair_metrics, rounding_caveat
+from prefray.driver.evaluate import pair_metrics, rounding_caveat
 from prefray.driver.online.rollout_workers import RolloutWorkers
 from prefray.driver.online.win_rate import WinRateEvaluator
 from prefray.driver.reference_group import ReferenceGroup
@@ -27,7 +27,7 @@ from prefray.rundir.output import RECORD, Output
 from prefray.spec.data import DataReader
 from prefray.spec.generation import GenerationSpec, prepare_generation
 from prefray.spec.models import Models, locate_models, refuse_other_vocabulary, saved_model
-from prefray.spec.run import without_replaced_sources
+from prefray.spec.run import SCORING_ROWS, without_replaced_sources
 from prefray.storage import Folder
 from prefray.workers.exact import fits_in_fp32
 from prefray.workers.generator import GeneratorWorker
@@ -110,7 +110,7 @@ def on_pairs(
         workers.refuse_unseen([folder for model in both for folder in model.folders], "the model")
         fits = gather([actor.run(fits_in_fp32, m, room) for m in both for actor in workers.actors])
         precision = "fp32" if all(fits) else precision_for(config.model.precision, workers)
-        group, order = ReferenceGroup(workers), by_rows(pairs, BATCH_ROWS * len(workers.actors))
+        group, order = ReferenceGroup(workers), by_rows(pairs, SCORING_ROWS * len(workers.actors))
 
         def scores(model: ModelSource) -> Scores:
             group.load(model, precision, pairs.longest_sequence())

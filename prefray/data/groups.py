@@ -1,7 +1,7 @@
 """Groups and batches of tokens: the records that pass between the driver and the workers."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -92,9 +92,14 @@ class Batch:
 
 def select(groups: Sequence[Group], numbers: Iterable[int]) -> list[Group]:
     """The replies with these numbers, in this order, each still with its prompt."""
+    return next(select_each(groups, [numbers]))
+
+
+def select_each(groups: Sequence[Group], lists: Iterable[Iterable[int]]) -> Iterator[list[Group]]:
     owners = [(index, reply) for index, group in enumerate(groups) for reply in group.replies]
-    runs = itertools.groupby((owners[number] for number in numbers), key=lambda owner: owner[0])
-    return [replace(groups[index], replies=[reply for _, reply in run]) for index, run in runs]
+    for numbers in lists:
+        runs = itertools.groupby((owners[number] for number in numbers), lambda owner: owner[0])
+        yield [replace(groups[index], replies=[reply for _, reply in run]) for index, run in runs]
 
 
 def by_group(scores: Scores, groups: Sequence[Group]) -> list[Scores]:

@@ -61,12 +61,14 @@ class Order:
         self.steps = min(filter(None, limits))
 
     def __iter__(self) -> Iterator[Indices]:
-        batches = (
-            np.concatenate([np.arange(*self.edges[item : item + 2]) for item in items])
-            for epoch in map(self.mixture.epoch, itertools.count())
-            for items in itertools.batched(epoch.tolist(), self.size)
-        )
-        return itertools.islice(batches, self.steps)
+        epochs = map(self.batches, map(self.mixture.epoch, itertools.count()))
+        return itertools.islice(itertools.chain.from_iterable(epochs), self.steps)
+
+    def batches(self, items: Indices) -> list[Indices]:
+        counts = np.diff(self.edges)[items]
+        starts = np.cumsum(counts) - counts
+        pairs = np.repeat(self.edges[items] - starts, counts) + np.arange(counts.sum())
+        return np.split(pairs, starts[self.size :: self.size])
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:

@@ -66,7 +66,7 @@ class PairSet:
         return self.arrow(name).to_numpy()
 
     def cell(self, name: str, index: int) -> Any:
-        return self.table.column(name, self.numbers[[index]])[0].as_py()
+        return self.table.cell(name, int(self.numbers[index]))
 
     def where(self, mask: NDArray[np.bool_]) -> "PairSet":
         return replace(self, numbers=self.numbers[mask])

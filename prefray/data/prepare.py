@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from prefray.data.sources import RowReader, files_of, find, from_python
 from prefray.data.store import stored_table
 from prefray.data.table import TokenTable, flattened
 from prefray.data.tokenise import Tokeniser
+from prefray.errors import PrefrayError
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,10 @@ class Preparer:
 
     def other_files(self, purpose: str) -> list[RowReader]:
         """Those that belong to the other purpose, where a folder or a pattern takes in both."""
-        trained = [file for source in self.config.train for file in files_of(source, "train")]
+        trained: list[RowReader] = []
+        for source in self.config.train:
+            with suppress(PrefrayError):  # Training reports it, and `prefray eval` can do without.
+                trained += files_of(source, "train")
         if purpose == "eval":
             return trained
         found = (without(files_of(source, "eval"), trained) for source in self.config.eval)

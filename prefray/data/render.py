@@ -13,7 +13,7 @@ from prefray.data.conversation import LEFT_OUT, Conversation, Span, require_show
 from prefray.data.messages import REASONING, Arguments, Message
 from prefray.data.preference import TextGroup, Unusable
 from prefray.data.shown import calls_in, names, probe, shows, without_reasoning
-from prefray.data.styles import MessageStyle, styles
+from prefray.data.styles import MessageStyle, has_reasoning, styles
 from prefray.data.template import ChatTemplate, any_of
 from prefray.errors import PrefrayError
 
@@ -107,6 +107,9 @@ class Renderer:
 
     def chat(self, group: TextGroup, style: MessageStyle) -> Rendered:
         fit, remarks = self.fit(group, style), []
+        is_usual = fit.lists_tools and style == MessageStyle()
+        if len(group.replies) > 2 and not is_usual and len(set(map(features, group.replies))) > 1:
+            raise Unusable(LEFT_OUT)  # What one reply needs must not apply to the others' pairs.
         start, prompt = self.opened(group, style)
         if not fit.lists_tools:
             turns = list(itertools.chain(group.prompt, *group.replies))
@@ -198,6 +201,11 @@ def first_usable[T, R](attempt: Callable[[T], R], choices: Iterable[T]) -> R:
         except Unusable as reason:
             reasons.append(str(reason))
     raise Unusable(reasons[0])
+
+
+def features(reply: list[Message]) -> tuple[bool, frozenset[str]]:
+    """What in a reply can change how its prompt is written: reasoning, and the tools it calls."""
+    return has_reasoning(reply), frozenset(names(calls_in(reply)))
 
 
 def is_said(turn: Message) -> bool:

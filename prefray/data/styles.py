@@ -37,12 +37,15 @@ def styles(group: TextGroup) -> Iterator[MessageStyle]:
     """Those that make a difference to this group, the most usual first."""
     yield MessageStyle()
     replies = list(itertools.chain.from_iterable(group.replies))
-    reasons = any(turn.get(REASONING) or "</think>" in turn["content"] for turn in replies)
     calls = any("tool_calls" in turn for turn in group.prompt + replies)
-    choices = (sorted({False, matters}) for matters in (True, reasons, calls))
+    choices = (sorted({False, matters}) for matters in (True, has_reasoning(replies), calls))
     yield from itertools.starmap(
         MessageStyle, itertools.islice(itertools.product(*choices), 1, None)
     )
+
+
+def has_reasoning(turns: list[Message]) -> bool:
+    return any(turn.get(REASONING) or "</think>" in turn["content"] for turn in turns)
 
 
 def with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ PAIR = pa.struct(
         "strings_as_chat": pa.bool_(),  # Null unless the row gave plain strings.
     }
 )
+PAIR_FIELDS = set(PAIR.names)
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
@@ -66,17 +67,23 @@ class TokenTable:
 
     def part_numbers(self, pairs: Indices) -> Indices:
         """A row for each usable pair: its prompt, its chosen reply and its rejected one."""
-        sides = [taken(self.pairs[side], pairs).to_numpy() for side in SIDES]
+        sides = [self.pairs[side].take(pairs).to_numpy() for side in SIDES]
         return np.stack(sides, axis=1) + self.first_part_of_line[self.line_of_pair[pairs], None]
 
     def column(self, name: str, pairs: Indices) -> pa.ChunkedArray:
         """For each pair: a field of its own, of its line, or of a part, as in `chosen_length`."""
-        if name in self.pairs.column_names:
-            return taken(self.pairs[name], pairs)
+        if name in PAIR_FIELDS:
+            return self.pairs[name].take(pairs)
         if name in self.lines.column_names:
-            return taken(self.lines[name], self.line_of_pair[pairs])
+            return self.lines[name].take(self.line_of_pair[pairs])
         side, _, field = name.partition("_")
-        return taken(self.parts[field], self.part_numbers(pairs)[:, SIDES.index(side)])
+        return self.parts[field].take(self.part_numbers(pairs)[:, SIDES.index(side)])
+
+    def cell(self, name: str, pair: int) -> Any:
+        """A field of one pair, or of its line."""
+        if name in PAIR_FIELDS:
+            return self.pairs[name][pair].as_py()
+        return self.lines[name][int(self.line_of_pair[pair])].as_py()
 
     def ids(self, part: int) -> Ids:
         return self.parts["ids"][part].values.to_numpy()
@@ -91,10 +98,3 @@ def flattened(lines: pa.Table, name: str) -> pa.Table:
     """The entries of a column of lists as a table, which still points into the mapped file."""
     entries = pc.list_flatten(lines[name])
     return pa.table(entries.flatten(), names=[field.name for field in entries.type])
-
-
-def taken(column: pa.ChunkedArray, indices: Any) -> pa.ChunkedArray:
-    """Arrow's own `take` joins all of a column's chunks first, which is slow for a few values."""
-    if len(indices) > column.num_chunks:
-        return column.take(indices)
-    return pa.chunked_array([pa.array([column[int(i)].as_py() for i in indices], column.type)])

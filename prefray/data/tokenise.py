@@ -3,7 +3,6 @@
 import bisect
 import datetime
 import itertools
-import pickle
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -18,6 +17,7 @@ from prefray.data.messages import Message
 from prefray.data.pieces import EncodedGroup, Piece, Tokenised
 from prefray.data.preference import Preference, TextGroup, Unusable
 from prefray.data.render import Rendered, Renderer
+from prefray.data.shown import calls_in
 
 
 class TextPair(NamedTuple):
@@ -63,12 +63,12 @@ class Tokeniser:
         return [list(itertools.islice(fitted, len(row))) for row in rows]
 
     def grouped(self, row: Sequence[Preference | Unusable]) -> Iterator[TextPair | Unusable]:
-        """Pickles serve as keys, since to `==` the arguments 1, 1.0 and true are the same."""
-        groups: dict[bytes, TextGroup] = {}
-        places: dict[tuple[TextGroup, bytes], int] = {}
+        """A row's preferences as pairs within groups, which hold each distinct reply once."""
+        groups: dict[tuple[str, bool], TextGroup] = {}
+        places: dict[tuple[TextGroup, str], int] = {}
 
         def place(group: TextGroup, reply: list[Message]) -> int:
-            if (key := (group, pickle.dumps(reply))) not in places:
+            if (key := (group, identity(reply))) not in places:
                 group.replies.append(self.render.trimmed(reply, group.chat))
                 places[key] = len(group.replies) - 1
             return places[key]
@@ -77,7 +77,7 @@ class Tokeniser:
             if isinstance(found, Unusable):
                 yield found
                 continue
-            if (key := pickle.dumps((found.prompt, found.chat))) not in groups:
+            if (key := (identity(found.prompt), found.chat)) not in groups:
                 groups[key] = TextGroup(found.prompt, [], found.chat, found.template_options)
             try:
                 sides = place(groups[key], found.chosen), place(groups[key], found.rejected)
@@ -186,6 +186,12 @@ class Tokeniser:
     def led(self, ids: Ids) -> Ids:
         has_lead = shared_length(self.lead, ids) == len(self.lead)
         return ids if has_lead else np.concatenate([self.lead, ids])
+
+
+def identity(turns: list[Message]) -> str:
+    """Unlike `==`, it tells apart arguments of 1 and 1.0, or in JSON that is spaced otherwise."""
+    arguments = (call["function"].get("arguments") for call in calls_in(turns))
+    return repr([turns, *(getattr(each, "text", None) for each in arguments)])
 
 
 def texts_of(rendered: Rendered) -> Iterator[str]:

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import transformers
 
 from prefray.backends.base import PolicySpec
@@ -128,16 +127,16 @@ class RunActors:
         workers = self.roles["reference"]
         take_turns = trainer.locations[0].device == "cpu" and workers.shares_device_with(trainer)
         self.prefetcher = Prefetcher(ReferenceGroup(workers), cache, take_turns)
-        state.train_reference.look_up([] if spec.config.online else spec.order, cache)
+        state.train_reference.look_up([] if spec.config.online else list(spec.order), cache)
         if state.eval_reference:
-            state.eval_reference.look_up([np.arange(len(state.eval_reference.pairs))], cache)
+            state.eval_reference.look_up(spec.scoring_order(state.eval_reference.pairs), cache)
         self.release_idle(state)
         if self.reference:
             self.reference.load(model, precision, spec.longest_sequence)
 
     def release_idle(self, state: State) -> None:
         """An offline run's reference has no more to do once every score is known."""
-        if self.reference and not (self.spec.config.online or state.missing):
+        if self.reference and not self.spec.config.online and state.has_all_scores:
             self.reference.workers.release()
             self.prefetcher.group = None
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from prefray.data.groups import Scores
-from prefray.data.order import by_rows
 from prefray.data.pairset import PairSet
 from prefray.driver.context import LoopContext
 from prefray.driver.reference_scores import ReferenceScores
@@ -16,8 +15,6 @@ from prefray.model.objective import UNGUIDED, Guidance, PairObjective, Targets
 from prefray.model.source import ModelSource
 from prefray.workers import exact
 
-BATCH_ROWS = 64
-"""For each rank."""
 TOKEN_ERROR = 0.03
 """What is allowed for bf16's error in a token's log-probability."""
 FP32_COST = 20
@@ -29,7 +26,7 @@ def policy_scores(
 ) -> tuple[Tensor, Targets]:
     """The policy's scores of a whole set. This also completes its reference scores."""
     actors, scores, targets = context.actors, [], []
-    order = by_rows(reference.pairs, BATCH_ROWS * context.spec.config.trainer.workers)
+    order = context.spec.scoring_order(reference.pairs)
     for ready in context.progress.track(
         title, actors.prefetcher.batches(reference, order), len(order)
     ):
@@ -58,7 +55,7 @@ def evaluate_pairs(
 def exact_scores(context: LoopContext, pairs: PairSet) -> tuple[Scores, Scores] | None:
     """The policy's and the reference's, in fp32. None if the trainer's ranks cannot give them."""
     models, trainers = context.spec.models, context.actors.trainers
-    order = by_rows(pairs, BATCH_ROWS * context.spec.config.trainer.workers)
+    order = context.spec.scoring_order(pairs)
 
     def scores(model: ModelSource, trained: bool) -> Scores | None:
         if not trainers.call(exact.hold, model, trained):

@@ -1,12 +1,11 @@
 """The reference's scores of a data set: from the cache, or computed ahead of the trainer."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from prefray.data.groups import Batch, Group, Indices, Scores, select
 from prefray.data.order import by_rows
@@ -40,6 +39,7 @@ class ReferenceScores:
         self.scores = np.full(count, np.nan if has_reference else 0, np.float32)
         self.known = np.full(count, not has_reference)
         self.needed = np.zeros(len(pairs), bool)
+        self.needed_replies = np.zeros(count, bool)
         self.looked_up = False
 
     @property
@@ -47,9 +47,13 @@ class ReferenceScores:
         return self.scores[self.slots]
 
     @property
-    def missing(self) -> NDArray[np.bool_]:
-        """The pairs that the run needs, and that lack a score."""
-        return self.needed & ~self.known[self.slots].all(1)
+    def missing(self) -> int:
+        """How many of the pairs that the run needs lack a score."""
+        return int(np.sum(self.needed & ~self.known[self.slots].all(1)))
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self.needed_replies & ~self.known).any()
 
     def read(self, indices: Indices) -> tuple[Batch, Indices]:
         """A batch, and the index in `scores` of each of its replies."""
@@ -58,18 +62,32 @@ class ReferenceScores:
         slots[batch.reply_numbers] = self.slots[indices]
         return batch, slots
 
-    def look_up(self, batches: Iterable[Indices], cache: ScoreCache) -> None:
+    def look_up(self, batches: Sequence[Indices], cache: ScoreCache) -> None:
         """Note what these batches need, and take it from the cache where it is there."""
         for indices in batches:
             self.needed[indices] = True
+        self.needed_replies[self.slots[self.needed]] = True
         # A resumed run goes by its checkpoint alone, as if it had never stopped.
         if cache.database and not self.looked_up:
             wanted = np.flatnonzero(self.needed)
             for indices in by_rows(self.pairs.where(self.needed), LOOK_UP_ROWS):
                 batch, slots = self.read(wanted[indices])
                 self.scores[slots] = cache.get(batch.groups)
+            self.drop_partial(batches)
             self.known = np.isfinite(self.scores)
         self.looked_up = True
+
+    def drop_partial(self, batches: Sequence[Indices]) -> None:
+        """The replies that a batch is the first to use are all cached, or are all scored again.
+
+        So their packs do not depend on the cache, and a run that starts over repeats itself.
+        """
+        seen = np.zeros(len(self.scores), bool)
+        for indices in batches:
+            slots = self.slots[indices]
+            new, seen[slots] = slots[~seen[slots]], True
+            if np.isnan(self.scores[new]).any():
+                self.scores[new] = np.nan
 
     def state_dict(self) -> dict[str, Any]:
         return {"logps": self.by_pair, "known": self.known[self.slots].all(1)}

@@ -53,10 +53,12 @@ class State:
     def missing(self) -> int:
         """Pairs that the run needs, and that have no reference score yet."""
         return sum(
-            int(scored.missing.sum())
-            for scored in (self.train_reference, self.eval_reference)
-            if scored
+            scored.missing for scored in (self.train_reference, self.eval_reference) if scored
         )
+
+    @property
+    def has_all_scores(self) -> bool:
+        return all(s.is_complete for s in (self.train_reference, self.eval_reference) if s)
 
     def parts(self) -> dict[str, NoiseModel | ReferenceScores]:
         parts = {"noise": self.noise, "train": self.train_reference, "eval": self.eval_reference}

@@ -88,27 +88,36 @@ def as_before(config: Config, before: Config) -> Config:
 
 def digest(pairs: PairSet) -> str:
     """Of the tokens laid out pair by pair, as format 1 stored them, so its runs still resume."""
-    hashed, unscored = xxhash.xxh3_64(pairs.numbers.tobytes()), []
-    for chunk in map(TokenTable, map(pa.table, pairs.table.lines.to_batches())):
-        parts = chunk.part_numbers(chunk.usable())
-        (ids, ends), (places, edges) = (as_flat(chunk.parts[name]) for name in ("ids", "unscored"))
-        for part in parts.ravel().tolist():
-            hashed.update(ids[ends[part] : ends[part + 1]])
-        for _, chosen, rejected in parts.tolist() if len(places) else []:
-            first, second = (places[edges[part] : edges[part + 1]] for part in (chosen, rejected))
-            unscored += [first, second + (ends[chosen + 1] - ends[chosen])]
-    for places in unscored:
-        hashed.update(places)
+    hashed = xxhash.xxh3_64(pairs.numbers.tobytes())
+    for name in ("ids", "unscored"):
+        for chunk in map(TokenTable, map(pa.table, pairs.table.lines.to_batches())):
+            for values in pair_by_pair(chunk, name):
+                hashed.update(values)
     for name in ("row", "prompt_length", "chosen_length", "label", "weight"):
         hashed.update(pairs.column(name).astype(np.float64).tobytes())
     hashed.update(repr(pairs.column("annotator").tolist()).encode())
     return hashed.hexdigest()
 
 
-def as_flat(lists: pa.ChunkedArray) -> tuple[Ids, list[int]]:
-    """All values in one array, and where each list starts and ends in it."""
-    lengths = pc.list_value_length(lists).to_numpy()
-    return pc.list_flatten(lists).to_numpy(), [0, *np.cumsum(lengths).tolist()]
+def pair_by_pair(table: TokenTable, name: str) -> Iterator[Ids]:
+    """A field's values for each pair's parts. `unscored` counts through both replies."""
+    values, parts = (
+        pc.list_flatten(table.parts[name]).to_numpy(),
+        table.part_numbers(table.usable()),
+    )
+    if not len(values):
+        return
+    edges = np.append(0, np.cumsum(pc.list_value_length(table.parts[name]).to_numpy()))
+    starts, ends = edges[parts.ravel()], edges[parts.ravel() + 1]
+    if name == "ids":  # Parts that follow each other in the table are taken together.
+        gaps = np.flatnonzero(starts[1:] != ends[:-1])
+        starts, ends = starts[np.append(0, gaps + 1)], ends[np.append(gaps, -1)]
+        yield from (values[start:end] for start, end in zip(starts, ends, strict=True))
+    else:
+        shifts = np.outer(
+            table.parts["length"].to_numpy()[parts[:, 1]], np.array([0, 0, 1], np.int32)
+        ).ravel()
+        yield from (values[starts[i] : ends[i]] + shifts[i] for i in np.flatnonzero(ends > starts))
 
 
 def differences(before: Config, now: Config) -> list[str]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from prefray.config import Config, load_config
-from prefray.data.order import Mixture, Order, row_edges
+from prefray.data.groups import Indices
+from prefray.data.order import Mixture, Order, by_rows, row_edges
 from prefray.data.pairset import PairSet
 from prefray.errors import PrefrayError
 from prefray.rollout.judges.factory import judge_digest
@@ -16,6 +17,9 @@ from prefray.spec.data import DataReader
 from prefray.spec.generation import GenerationSpec, prepare_generation
 from prefray.spec.models import Models, locate_models
 from prefray.spec.online import OfflineShare, prompts_per_batch, rows_digest
+
+SCORING_ROWS = 64
+"""For each worker, in a batch that is only scored."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class RunSpec:
     @property
     def steps(self) -> int:
         return self.order.steps
+
+    def scoring_order(self, pairs: PairSet) -> list[Indices]:
+        """The batches in which the trainer scores a whole set."""
+        return by_rows(pairs, SCORING_ROWS * self.config.trainer.workers)
 
     @property
     def trained_sets(self) -> list[PairSet]:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from prefray.data.groups import Group, Scores, select
+from prefray.data.groups import Group, Scores, select_each
 from prefray.errors import NeedsChange, UpdateRefused
 from prefray.model.memory import LARGEST_PACK, MemoryPlan, OutOfMemory
 from prefray.model.oom import is_out_of_memory, memory_sizes
@@ -73,9 +73,10 @@ class ScoringWorker:
         """
         scores = torch.zeros(sum(len(group.replies) for group in groups))
         done, parts = [], []
-        for numbers in packs[self.rank :: self.ranks]:
+        own_packs = packs[self.rank :: self.ranks]
+        for numbers, selected in zip(own_packs, select_each(groups, own_packs), strict=True):
             # Ranks exchange weights in step, so one without a pack still has to work.
-            packed = select(groups, numbers) or [self.filler(groups)]
+            packed = selected or [self.filler(groups)]
             try:
                 own = self.forward(packed)
                 if backward:

@@ -8,6 +8,7 @@ import pytest
 import prefray
 from prefray.api import audit as module
 from prefray.api.audit import audit
+from prefray.data.text import row_of
 from tests.helpers import prepare, read_metrics, text_rows
 from tests.rundir.folders import snapshot
 
@@ -65,7 +66,7 @@ def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
     assert "<svg" in (output / "report.html").read_text()
 
     softened, _ = prepare(str(output / "soft_labels.jsonl"))
-    right = [json.loads(text)["chosen"].endswith("sings") for text in softened.column("text")]
+    right = [row_of(softened, index)["chosen"].endswith("sings") for index in range(len(softened))]
     assert (len(right), np.mean(right) > 0.97) == (len(rows), True)
 
     assert not list(output.glob("fold-?"))

@@ -15,6 +15,7 @@ from prefray.model.objective import PairObjective, Targets
 from prefray.report.describe import eval_line
 from prefray.rundir.identity import as_before
 from prefray.rundir.output import Output
+from prefray.spec.models import locate_models
 from prefray.spec.run import prepare_run
 from tests.helpers import (
     make_model,
@@ -109,3 +110,10 @@ def test_eval_says_what_it_lacks(config, model):
         prefray.evaluate(config())
     with pytest.raises(PrefrayError, match="nothing to evaluate on"):
         prefray.evaluate(config(), model=str(model))
+
+
+def test_eval_does_not_need_the_training_data(config, tmp_path):
+    (tmp_path / "emptied").mkdir()
+    path = write_jsonl(tmp_path / "pairs.jsonl", text_rows(5))
+    settings = config(f"data.train={tmp_path / 'emptied'}", f"data.eval={path}")
+    assert len(held_out(settings, locate_models(settings), None)[0]) == 5

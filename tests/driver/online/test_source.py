@@ -145,7 +145,7 @@ def kill(role, monkeypatch, after):
 
     def callback(line):
         if line["step"] == after:
-            ray.kill(sources[-1].roles[role].actors[-1].handle)
+            ray.kill(sources[-1].sampler.roles[role].actors[-1].handle)
 
     return callback
 
