@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+import prefray
 from prefray import commands
 from tests.helpers import (
     assistant,
@@ -101,7 +102,7 @@ def test_no_message_or_traceback_shows_a_secret(command, monkeypatch):
     def fail(settings):
         raise ValueError(f"refused: {settings.online.judge.options['token']}")
 
-    monkeypatch.setattr(commands.prefray, "train", fail)
+    monkeypatch.setattr(prefray, "train", fail)
     status, _, err = command("train", "run.yaml", "online.judge.options.token=t-31337")
     assert (status, "31337" in err, "ValueError: refused: REDACTED" in err) == (1, False, True)
 

@@ -28,7 +28,10 @@ REMEDIES = {
     "no shared prompt": "name the prompt's column with data.columns.prompt",
     "no scored token after cutting": LONGER_LIMIT,
     **dict.fromkeys([REWRITTEN, LEFT_OUT, "the chat template refuses it"], OTHER_TEMPLATE),
-    "no replies": "name the replies' columns with data.columns.chosen and data.columns.rejected",
+    "no replies": (
+        "name the replies' columns with data.columns.chosen and data.columns.rejected, or train on"
+        " prompts alone with an online section"
+    ),
 }
 
 

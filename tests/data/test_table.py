@@ -69,7 +69,7 @@ UNUSUAL = {
 }
 THINKS_IF_ASKED = CHATML.replace(
     "{{ m.content }}",
-    "{{ m.reasoning_content if enable_thinking }}{{ m.content }}{{ (m.tool_calls or '') | tojson }}",
+    "{{ m.reasoning_content if enable_thinking }}{{ m.content }}{{ m.tool_calls | default }}",
 )
 
 
