@@ -27,8 +27,8 @@ from benchmarks.peer import train_with_trl
 model, batches, settings = pickle.load(open(sys.argv[1], "rb"))
 train_with_trl(model, batches, **settings)
 """
-PEER = '{"attention": "eager", "micro_batch": 2}'
-"""What benchmarks.speed finds fastest for HH on a CPU."""
+PEER = '{"attention": "eager", "micro_batch": 1}'
+"""What benchmarks.speed finds fastest for HH on a CPU without bf16. With bf16 it is 2 pairs."""
 
 
 def timed(command, marker, first_only=False):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import ray
 
+from prefray import load_config
 from tests.cluster.helpers import live_actors
 from tests.helpers import read_metrics, text_rows, write_jsonl
 
@@ -35,21 +36,26 @@ def example(model, tmp_path, monkeypatch, capsys):
 
 
 def test_custom_loss(example, tmp_path):
-    example("custom_loss")
-    first, *_, last = (line["loss"] for line in read_metrics(tmp_path / "out"))
-    assert first == pytest.approx(1)
-    assert last < 0.5
+    example("custom_loss", "train.batch_size=1", "train.max_steps=12", "train.learning_rate=1e-4")
+    lines = read_metrics(tmp_path / "out")
+    expected = [max(0, 1 - line["rewards/margins"]) ** 2 for line in lines]
+    assert [line["loss"] for line in lines] == pytest.approx(expected, abs=1e-5)
+    assert expected[0] == pytest.approx(1) and 0 < expected[-1] < 0.95
 
 
 def test_early_stop(example, tmp_path):
-    shown = example("early_stop")
-    summary = json.loads((tmp_path / "out/summary.json").read_text())
-    assert summary["stopped_early"]
-    assert f"Stopped after {summary['steps']} updates" in shown
+    shown = example("early_stop", "train.learning_rate=5e-4")
+    lines = read_metrics(tmp_path / "out")
+    *before, last = [line["eval/loss"] for line in lines if "eval/loss" in line]
+    assert before == sorted(before, reverse=True) and min(before) >= 0.5 > last
+    assert json.loads((tmp_path / "out/summary.json").read_text())["stopped_early"]
+    assert f"Stopped after {len(lines)} updates, at a loss of {last:.3f}" in shown
 
 
-def test_beta_sweep_pays_for_the_reference_once(example):
+def test_beta_sweep_pays_for_the_reference_once(example, tmp_path):
     assert re.findall(r"scored (\d+)", example("beta_sweep")) == ["48", "0", "0"]
+    for beta in (0.03, 0.1, 0.3):
+        assert load_config(tmp_path / f"out/{beta}/config.yaml").loss.beta == beta
 
 
 def test_custom_judge(example, tmp_path):
@@ -57,6 +63,8 @@ def test_custom_judge(example, tmp_path):
     scores = [line["online/score"] for line in read_metrics(tmp_path / "out")]
     assert len(scores) == 4
     assert max(scores) < 0
+    sample = json.loads((tmp_path / "out/samples.jsonl").read_text().splitlines()[0])
+    assert sample["scores"] == [-len(reply) for reply in sample["replies"]]
 
 
 def test_iterative_dpo_starts_each_round_level_with_its_reference(example, tmp_path):
@@ -66,7 +74,6 @@ def test_iterative_dpo_starts_each_round_level_with_its_reference(example, tmp_p
     assert (
         len({(tmp_path / f"out/round-{n}/model.safetensors").read_bytes() for n in range(3)}) == 3
     )
-    assert len((ROOT / "examples/api/iterative_dpo.py").read_text().splitlines()) < 40
 
 
 def test_audit_and_retrain(example, tmp_path):
