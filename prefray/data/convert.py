@@ -132,7 +132,6 @@ def part_of(preference: Preference, side: str, piece: Piece) -> dict[str, Any]:
         "ids": piece.ids,
         "unscored": (~piece.scored).nonzero()[0].astype(np.int32),
         "length": len(piece.ids),
-        "largest_id": int(piece.ids.max(initial=0)),
         "cut": piece.cut,
         "text": written(preference, side),
         "key": key(getattr(preference, side)),

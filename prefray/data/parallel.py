@@ -14,7 +14,7 @@ from typing import Any
 from prefray.data.worker import Worker
 
 MAX_PROCESSES = 16  # About as many as one reader keeps busy.
-START_SECONDS = 2.0
+START_SECONDS = 1.0
 """About what a worker takes to start. A stream that ends sooner starts none."""
 
 

@@ -10,7 +10,9 @@ from prefray.data.messages import Message, make_message
 
 type Text = str | list[Message]
 
-MARKER = re.compile(r"((?:\A\s*|\n\n)Human:|\n\nAssistant:)")
+MARKER = re.compile(r"(\n\n(?:Human|Assistant):)")
+OPENING = re.compile(r"\s*Human:")
+"""Apart from `MARKER`, which is found much faster since it starts with fixed text."""
 # Two letters of scripts that put spaces between words, which those from U+2E80 on do not.
 WORD_LETTERS = re.compile(r"[^\W\u2e80-\U0010ffff]{2}")
 ASSISTANT = "\n\nAssistant:"
@@ -124,7 +126,10 @@ def is_transcript(text: str, preamble: bool) -> bool:
 
 def transcript(text: str, chat: bool) -> list[Message]:
     """An HH transcript's turns. As raw text they join to give it back, markers unscored."""
-    parts = MARKER.split(text)
+    opening = OPENING.match(text)
+    parts = (
+        ["", opening[0], *MARKER.split(text[opening.end() :])] if opening else MARKER.split(text)
+    )
     turns = [make_message("system", parts[0].strip() if chat else parts[0])] if parts[0] else []
     for marker, content in zip(parts[1::2], parts[2::2], strict=True):
         role = "assistant" if marker == ASSISTANT else "user"

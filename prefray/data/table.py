@@ -19,7 +19,6 @@ PART = pa.struct(
         "ids": pa.list_(pa.int32()),
         "unscored": pa.list_(pa.int32()),  # Places in `ids`.
         "length": pa.int32(),
-        "largest_id": pa.int32(),
         "cut": pa.bool_(),
         "text": pa.large_string(),  # As data/text.py writes it, before any cut.
         "key": pa.uint64(),  # A hash of the text before any cut, by which repeats are found.
@@ -84,6 +83,9 @@ class TokenTable:
         if name in PAIR_FIELDS:
             return self.pairs[name][pair].as_py()
         return self.lines[name][int(self.line_of_pair[pair])].as_py()
+
+    def largest_id(self) -> int:
+        return pc.max(pc.list_flatten(self.parts["ids"])).as_py()
 
     def ids(self, part: int) -> Ids:
         return self.parts["ids"][part].values.to_numpy()

@@ -4,6 +4,7 @@ multiprocessing would either fork a process that has threads, which can deadlock
 user's script again in each worker.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -52,6 +53,7 @@ class Worker:
 
 def serve(connection: Connection) -> None:
     function: Callable[[Any], Any] = pickle.loads(connection.recv_bytes())
+    gc.freeze()  # What the imports have made need not be looked through again and again.
     connection.send((None, None))
     while True:
         message = connection.recv_bytes()

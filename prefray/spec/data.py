@@ -61,7 +61,7 @@ class DataReader:
         """The usable pairs and their account, unless too much is lost or an id is too large."""
         report, size = account(read, self.models.tokenizer), self.models.vocabulary_size
         refuse_too_many_skipped(report, self.config.max_skipped, self.models.limit_length)
-        if (largest := read.pairs.table.parts["largest_id"].to_numpy().max()) >= size:
+        if (largest := read.pairs.table.largest_id()) >= size:
             raise PrefrayError(
                 f"the data has the token id {largest}, and the model has only {size} embeddings;"
                 " use the model's own tokenizer, or resize its embeddings and save it"
