@@ -29,8 +29,8 @@ REMEDIES = {
     "no scored token after cutting": LONGER_LIMIT,
     **dict.fromkeys([REWRITTEN, LEFT_OUT, "the chat template refuses it"], OTHER_TEMPLATE),
     "no replies": (
-        "name the replies' columns with data.columns.chosen and data.columns.rejected, or train on"
-        " prompts alone with an online section"
+        "name the replies' columns under data.columns (chosen and rejected, or responses and"
+        " scores), or train on prompts alone with an online section"
     ),
 }
 

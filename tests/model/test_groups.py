@@ -115,14 +115,12 @@ def test_a_reward_head_scores_each_reply_as_the_classifier_does(family, path):
     assert relative_error(gradient(model), gradient(oracle)) < 1e-4
 
 
-def test_a_model_laid_over_two_devices_scores_as_on_one():
-    """Without GPUs this checks the hooks, and the copies only as far as `meta` shows them."""
-    halves = make_model(num_hidden_layers=4)
-    span(halves, [torch.device("cpu"), torch.device("meta")])
-    homes = [layer.mlp.up_proj.weight.is_meta for layer in halves.model.layers]
-    assert homes == [False, False, True, True] and not halves.lm_head.weight.is_meta
-    model, pairs = make_model(), random_pairs([(9, 5, 7), (3, 8, 2)])
+def test_a_model_laid_over_two_devices_scores_as_on_one(monkeypatch):
+    """Without GPUs this checks the hooks, and not the copies."""
+    model, pairs, moves = make_model(), random_pairs([(9, 5, 7), (3, 8, 2)]), []
+    monkeypatch.setattr("prefray.model.span.moved", lambda x, to: moves.append(to.index) or x)
     span(model, [torch.device("cpu", 0), torch.device("cpu", 1)])
     scorer, why_plain = choose_scorer(model, 1024)
     assert why_plain is None
     torch.testing.assert_close(by_pair(scorer, pairs), own_logps(ORACLE, pairs))
+    assert moves[-3:] == [0, 1, 0]
