@@ -35,7 +35,7 @@ def warm_actors() -> Iterator[None]:
     roles: dict[str, WorkerGroup[Any]] = {}
     start, release = Placement.start, WorkerGroup.release
 
-    def rehire(placement: Placement, role: str) -> WorkerGroup[Any]:
+    def start_once(placement: Placement, role: str) -> WorkerGroup[Any]:
         if role not in roles:
             roles[role] = start(placement, role)
             stack.callback(release, roles[role])
@@ -43,7 +43,7 @@ def warm_actors() -> Iterator[None]:
 
     with (
         ExitStack() as stack,
-        patch.object(Placement, "hire", rehire),
+        patch.object(Placement, "start", start_once),
         patch.object(WorkerGroup, "release"),
     ):
         yield
