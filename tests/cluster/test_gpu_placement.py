@@ -101,7 +101,7 @@ def test_actors_land_on_the_gpus_of_their_bundles(nodes, placement, monkeypatch)
     monkeypatch.setattr(worker_group, "location", locator())
     with placement("fg", "trainer.workers=3").start("trainer") as workers:
         f, g = nodes.named["f"], nodes.named["g"]
-        assert sorted(gather(workers.located)) == sorted([(f, [0]), (f, [1]), (g, [0])])
+        assert sorted(gather(workers.locating)) == sorted([(f, [0]), (f, [1]), (g, [0])])
 
 
 @pytest.mark.parametrize(("pool", "ranks"), [("ab", 16), ("abcd", 32), ("aeg", 12)])
