@@ -81,6 +81,15 @@ def simpo(c: Comparison) -> Tensor:
     return softplus(c.gamma - c.margin)
 
 
+def orpo(c: Comparison) -> Tensor:
+    return c.beta * softplus(log_odds(c.rejected) - log_odds(c.chosen)) - c.chosen
+
+
+def log_odds(logp: Tensor) -> Tensor:
+    logp = logp.clamp(max=-1e-7)  # A reply that is certain has no finite odds.
+    return logp - (-logp.expm1()).log()
+
+
 @dataclass(frozen=True)
 class Loss:
     """A loss function, and which settings and hooks apply to it."""
@@ -91,6 +100,8 @@ class Loss:
     gamma: float | None = None
     reference_free: bool = False
     """The loss compares the policy's mean log-probabilities a token, with no reference."""
+    needs_probabilities: bool = False
+    """It reads `chosen` as a log-probability, so that may be neither a reward nor shifted."""
     log_of_mean: bool = False
     """An update's loss is -log(-mean) of the pairs' values, where others take the mean."""
     adaptive: bool = False
@@ -109,4 +120,10 @@ LOSSES = {
     "drdpo": Loss(drdpo, log_of_mean=True),
     "hinge": Loss(hinge),
     "simpo": Loss(simpo, gamma=0.5, reference_free=True),
+    "orpo": Loss(orpo, reference_free=True, needs_probabilities=True),
 }
+
+type Unit = Literal["pairs", "demonstrations", "thumbs"]
+"""What a loss's examples are."""
+UNPAIRED: dict[str, Unit] = {"sft": "demonstrations", "kto": "thumbs"}
+"""The losses of single replies, whose formulas are in model/unpaired.py."""

@@ -150,3 +150,10 @@ def test_settings_that_are_changed_in_python_outlast_an_override():
     config.train.epochs, config.loss.beta = 3, 0.5
     config = load_config(config, "train.max_steps=9")
     assert (config.train.epochs, config.train.max_steps, config.loss.beta) == (3, 9, 0.5)
+
+
+def test_an_override_changes_one_place_of_a_yaml_anchor(tmp_path):
+    text = "output: o\nmodel: {name: m}\ntrainer: &role {workers: 2}\nreference: *role"
+    (tmp_path / "run.yaml").write_text(text)
+    config = load_config(tmp_path / "run.yaml", ["trainer.workers=3"])
+    assert (config.trainer.workers, config.reference.workers) == (3, 2)

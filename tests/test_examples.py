@@ -86,3 +86,15 @@ def test_audit_and_retrain(example, tmp_path):
     assert int(re.search(r"(\d+) labels are", shown)[1]) == pytest.approx(240, abs=20)
     assert int(re.search(r"soft_labels.jsonl: accuracy (\d+)%", shown)[1]) > 95
     assert "<svg" in (tmp_path / "out/audit/report.html").read_text()
+
+
+def test_the_stages_example_shows_a_gain_on_held_out_data(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    faster = ["train.learning_rate=3e-3", "stages.dpo.train.learning_rate=1e-3"]
+    faster += ["stages.online.train.max_steps=2", f"model.name={model}", "cache_dir=null"]
+    monkeypatch.setattr(sys, "argv", ["stages", *faster])
+    runpy.run_path(str(ROOT / "examples/stages.py"), run_name="__main__")
+    shown = capsys.readouterr().out
+    before, after = map(float, re.search(r"loss from (\S+) to (\S+)", shown).groups())
+    assert after < before - 0.3
+    assert min(map(int, re.findall(r"accuracy (\d+)%", shown))) > 70

@@ -1,10 +1,12 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from trl.experimental.orpo import ORPOTrainer
 
 from prefray.config import LossConfig
 from prefray.data.pairs import batch_of
@@ -170,3 +172,17 @@ def test_a_custom_loss_mixes_with_its_mirror_image_by_the_label(rows):
     terms = PairObjective(LossConfig(type="dpo"), lambda c: (c.h - 1) ** 2).terms(logps, targets)
     expected = [label * (h - 1) ** 2 + (1 - label) * (h + 1) ** 2 for h, label in rows]
     assert terms.tolist() == pytest.approx(expected, rel=1e-4, abs=1e-4)
+
+
+@given(st.floats(-9, -0.01), st.floats(-9, -0.01), betas)
+def test_orpo_is_the_chosen_replys_loss_plus_trls_odds_ratio(chosen, rejected, beta):
+    means = torch.tensor([chosen, rejected], requires_grad=True)
+    odds = ORPOTrainer.odds_ratio_loss(
+        SimpleNamespace(beta=beta, accelerator=SimpleNamespace(device="cpu")), *means
+    )
+    (expected,) = torch.autograd.grad(loss := -means[0] - odds[0], means)
+    targets = Targets.of(batch_of([make_pair([5], [6] * 3, [7] * 5)]), np.zeros((1, 2)))
+    objective = PairObjective(LossConfig(type="orpo", beta=beta))
+    term = objective.terms((means * torch.tensor([3, 5]))[None], targets)
+    assert term.item() == pytest.approx(loss.item(), rel=1e-4)
+    torch.testing.assert_close(torch.autograd.grad(term, means)[0], expected, rtol=1e-3, atol=1e-5)

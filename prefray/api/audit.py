@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from prefray.cluster.connect import connected
 from prefray.config import Config, ConfigLike, load_config
+from prefray.config.stages import refuse_stages
 from prefray.console import say
 from prefray.data.groups import Floats
 from prefray.driver.supervise import Supervisor
@@ -62,8 +63,11 @@ def audit_contents(spec: RunSpec) -> dict[str, Any]:
 
 
 def without_evaluation(config: Config) -> Config:
+    refuse_stages(config)
     if config.online:
         raise PrefrayError("an audit needs labelled pairs, and an online run has only prompts")
+    if config.loss.unit != "pairs":
+        raise PrefrayError(f"an audit needs a loss of pairs, which {config.loss.type} is not")
     return load_config(config, ["data.eval=[]", "data.eval_share=null", "eval={}"])
 
 

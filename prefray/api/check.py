@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
+from prefray.api.stages import refuse_arguments, rehearsed
 from prefray.cluster.connect import connected, has_cluster
 from prefray.cluster.nodes import this_machine
 from prefray.cluster.place import place
 from prefray.cluster.placement import Placement, role_needs
 from prefray.config import ConfigLike, load_config
+from prefray.config.stages import stages_of
 from prefray.console import say
 from prefray.model import lora
 from prefray.model.load import DTYPES, Precision, fastest_precision, local_device, skeleton
@@ -26,7 +28,13 @@ def check(
     judge: JudgeFunction | None = None,
 ) -> dict[str, Any]:
     """Return what `prefray check --json` prints. The arguments are those of `train`."""
-    spec = prepare_run(load_config(config), train_data, eval_data, judge)
+    if (settings := load_config(config)).stages:
+        refuse_arguments(train_data=train_data, eval_data=eval_data, judge=judge)
+        return {"stages": {name: planned(spec) for name, spec in rehearsed(stages_of(settings))}}
+    return planned(prepare_run(settings, train_data, eval_data, judge))
+
+
+def planned(spec: RunSpec) -> dict[str, Any]:
     if has_cluster():
         with connected():
             requests = list(

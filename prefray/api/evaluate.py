@@ -10,6 +10,7 @@ from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
 from prefray.cluster.placement import Placement, precision_for, role_needs
 from prefray.config import Config, ConfigLike, load_config
+from prefray.config.stages import refuse_stages
 from prefray.console import say, status
 from prefray.data.groups import Scores
 from prefray.data.order import by_rows
@@ -19,14 +20,15 @@ from prefray.driver.online.rollout_workers import RolloutWorkers
 from prefray.driver.online.win_rate import WinRateEvaluator
 from prefray.driver.reference_group import ReferenceGroup
 from prefray.errors import PrefrayError
-from prefray.model.objective import Guidance, PairObjective, Targets
+from prefray.model.objective import Guidance, Targets
 from prefray.model.source import ModelSource
 from prefray.rollout.judges.function import JudgeFunction
 from prefray.rundir.identity import as_before
 from prefray.rundir.output import RECORD, Output
-from prefray.spec.data import DataReader
+from prefray.spec.data import DataReader, share_of_thumbs_up
 from prefray.spec.generation import GenerationSpec, prepare_generation
 from prefray.spec.models import Models, locate_models, refuse_other_vocabulary, saved_model
+from prefray.spec.objective import objective_of
 from prefray.spec.run import SCORING_ROWS, without_replaced_sources
 from prefray.storage import Folder
 from prefray.workers.exact import fits_in_fp32
@@ -49,6 +51,7 @@ def evaluate(
         judge: A function or a class, in place of the config's judge.
     """
     settings = without_replaced_sources(load_config(config), None, eval_data)
+    refuse_stages(settings)
     settings = as_before(settings, recorded(settings))
     if judge is not None and not settings.generation:
         settings = load_config(settings, ["eval.win_rate={}"])
@@ -80,10 +83,13 @@ def held_out(
     config: Config, models: Models, eval_data: Any
 ) -> tuple[PairSet | None, PairSet | None]:
     """The held-out pairs, and the held-out prompts if the config generates."""
-    reader = DataReader(config.data, models, config.cache_dir, eval_data=eval_data)
+    reader = DataReader(
+        config.data, models, config.cache_dir, config.loss.unit, eval_data=eval_data
+    )
     room = config.generation.max_new_tokens if config.generation else None
     # An online run splits by its prompts and an offline one by its pairs, and so must this.
-    as_prompts = room if reader.has_eval or recorded(config).online else None
+    by_prompts = reader.unit == "pairs" and (reader.has_eval or recorded(config).online)
+    as_prompts = room if by_prompts else None
     found: PairSet | None
     if reader.has_eval:
         found = reader.checked(reader.read("eval", as_prompts))[0]
@@ -122,9 +128,10 @@ def on_pairs(
 
         logps = scores(saved)
         reference = scores(models.reference) if models.reference else np.zeros_like(logps)
-    loss, objective = config.loss, PairObjective(config.loss)
-    noise = Output(config.output).summary().get("noise", {}) if loss.epsilon == "auto" else {}
-    guidance = Guidance(loss.flip_rate(noise))
+    summary = Output(config.output).summary()
+    thumbs_up = summary.get("data", {}).get("thumbs_up", share_of_thumbs_up(pairs))
+    objective = objective_of(config, thumbs_up=thumbs_up)
+    guidance = Guidance(config.loss.flip_rate(summary.get("noise") or {}))
     targets = Targets.joined([Targets.of(pairs.batch(i), reference[i], guidance) for i in order])
     judged = objective, torch.from_numpy(logps), targets
     return pair_metrics(*judged) | (rounding_caveat(*judged) if precision == "bf16" else {})

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from prefray.cluster.connect import connected
 from prefray.cluster.placement import Placement, precision_for, role_needs
 from prefray.config import ConfigLike, load_config
+from prefray.config.stages import refuse_stages
 from prefray.data.account import account, refuse_too_many_skipped
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Preparer
@@ -33,6 +34,11 @@ class Role(ABC):
 
     def __init__(self, config: ConfigLike) -> None:
         self.config = load_config(config)
+        refuse_stages(self.config)
+        if self.config.loss.unit != "pairs":
+            raise PrefrayError(
+                f"the roles work with pairs; for {self.config.kind}, use prefray.train"
+            )
         self.model = locate_policy(self.config)
         self.tokenizer = policy_tokenizer(self.config, self.model)
         self.max_length = length_limit(self.config, [self.model])

@@ -72,7 +72,7 @@ class Trainer(ScoringRole):
 
     def start(self) -> None:
         config = self.config
-        self.objective = PairObjective(config.loss, self.loss)
+        self.objective = PairObjective(config.loss, self.loss, config.is_reward)
         self.noise = NoiseModel(config.loss, config.noise, config.train.batch_size)
         policy = PolicySpec.of(config, self.model, self.precision, self.max_length)
         self.ranks = TrainerGroup(self.workers, policy, self.objective)

@@ -6,6 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from prefray.api.stages import refuse_arguments, train_stages
 from prefray.cluster.connect import has_cluster
 from prefray.config import ConfigLike, load_config, with_own_loss
 from prefray.console import say
@@ -13,7 +14,7 @@ from prefray.driver.context import Callback
 from prefray.driver.exports import model_damage
 from prefray.driver.finish import finish, refuse_untrained
 from prefray.driver.supervise import Supervisor
-from prefray.errors import PrefrayError, needs_extra
+from prefray.errors import DifferentRun, PrefrayError, needs_extra
 from prefray.losses import LossFunction
 from prefray.report.describe import result_lines
 from prefray.report.page import write_report
@@ -47,6 +48,8 @@ def train(
 ) -> Result:
     """Train a model on preferences. If the output holds this same run, go on with it.
 
+    With `stages`, the summary has each one's under `stages`, and the model is the last policy.
+
     Args:
         config: The path of a YAML file, a dict of the same shape, or a `Config`.
         train_data: A list of rows, a Dataset or a DataFrame, in place of `data.train`.
@@ -62,6 +65,9 @@ def train(
     settings = with_own_loss(load_config(config), loss)
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
         raise PrefrayError("callbacks should be a list of functions")
+    if settings.stages:
+        refuse_arguments(train_data=train_data, eval_data=eval_data, loss=loss, judge=judge)
+        return Result(*train_stages(settings, partial(train, callbacks=callbacks)))
     # On a cluster it is the nodes that need it, and they say so themselves.
     if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
         raise needs_extra("deepspeed", "trainer.backend: deepspeed")
@@ -90,7 +96,7 @@ def finished(output: Output, spec: RunSpec, opaque: bool) -> dict[str, Any] | No
     summary, run = output.summary(), f"the run in {output.name}"
     checkpoints = Checkpoints(output, spec.config.checkpoint.keep).steps()
     if max([summary.get("steps", 0), *checkpoints]) > spec.steps:
-        raise PrefrayError(
+        raise DifferentRun(
             f"{run} is already past update {spec.steps}, where this config ends; raise"
             " train.epochs or train.max_steps, or choose another output"
         )
@@ -99,7 +105,7 @@ def finished(output: Output, spec: RunSpec, opaque: bool) -> dict[str, Any] | No
     if not (summary["stopped_early"] or summary["steps"] == spec.steps):
         if checkpoints:
             return None
-        raise PrefrayError(
+        raise DifferentRun(
             f"{run} ended at update {summary['steps']} with no checkpoint, so it cannot be made"
             f" longer; to train its model further, set model.name={output.model} and another output"
         )

@@ -48,7 +48,8 @@ class PolicySpec:
 
     @property
     def merges(self) -> bool:
-        return bool(self.lora and self.lora.merge)
+        """A reward model is always exported whole, so that it loads as a classifier."""
+        return bool(self.lora and (self.lora.merge or self.source.as_reward))
 
     def coming_bytes(self, model: PreTrainedModel) -> int:
         return state_bytes(model, self.trainer, DTYPES[self.precision].itemsize).coming

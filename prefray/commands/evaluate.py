@@ -25,4 +25,8 @@ def run(
     from prefray.report.describe import eval_line
     from prefray.rundir.output import finite
 
-    print(json.dumps(finite(result)) if as_json else eval_line(result).capitalize())
+    print(
+        json.dumps(finite(result))
+        if as_json
+        else eval_line(result, unit=settings.loss.unit).capitalize()
+    )

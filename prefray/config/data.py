@@ -46,6 +46,10 @@ class Columns(Section):
     """A score for each of those, given likewise."""
     ranks: Name | list[Name] | None = None
     """In place of scores, a rank for each. Lower is better."""
+    completion: Name | None = None
+    """The one reply of a demonstration or of a thumb."""
+    thumb: Name | None = None
+    """Whether that reply is good."""
     soft_label: Name | None = None
     """The chance that the first reply is the better one."""
     weight: Name | None = None
@@ -53,7 +57,8 @@ class Columns(Section):
     annotator: Name | None = None
     """Who gave the label. Each annotator gets a flip rate."""
     votes: dict[str, Share] = {}
-    """For each value of the vote column, the chance that `response_a` is the better."""
+    """For each value of the vote column, the chance that `response_a` is the better. For
+    each value of the thumb column, 1 for up, 0 for down and 0.5 for neither."""
 
     @model_validator(mode="after")
     def has_one_judgement(self) -> Self:

@@ -63,6 +63,8 @@ def with_own_loss(config: Config, function: LossFunction | None) -> Config:
         return config
     if not callable(function):
         raise PrefrayError("loss= takes a function; to choose a loss by name, set loss.type")
+    if config.loss.unit != "pairs":
+        raise PrefrayError(f"loss= is a loss of pairs, and cannot replace {config.loss.type}")
     if LOSSES[config.loss.type].log_of_mean:
         raise PrefrayError(
             f"loss= cannot replace {config.loss.type}, which is not a sum over pairs;"
@@ -93,8 +95,8 @@ def apply(override: str, tree: dict[str, Any]) -> None:
             below = {"path": below}
         if not isinstance(below, dict):
             raise PrefrayError(f"cannot set {key}: {parent} is not a section")
-        tree[parent] = below
-        tree = below
+        tree[parent] = dict(below)  # A YAML anchor may have put it in other places too.
+        tree = tree[parent]
     is_yaml = text[:1] + text[-1:] in ("[]", "{}", '""', "''") or text in ("null", "None", "~", "")
     with explained(f"cannot read the value of {key}", yaml.YAMLError, RecursionError):
         tree[leaf] = yaml.load(text, Loader) if is_yaml else text

@@ -6,16 +6,21 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from prefray.config.base import Section
-from prefray.losses import LOSSES
+from prefray.losses import LOSSES, UNPAIRED, Unit
+
+PAIR_SETTINGS = ("beta", "epsilon", "gamma", "sft_weight", "length_average")
+OWN_SETTINGS = {"sft": (), "kto": ("beta", "desirable_weight", "undesirable_weight")}
 
 
 class LossConfig(Section):
     """Which loss to train with, and its constants."""
 
     type: str = "auto"
-    """`auto`, `dpo`, `cdpo`, `ipo`, `rdpo`, `drdpo`, `hinge` or `simpo`."""
+    """`auto`, `dpo`, `cdpo`, `ipo`, `rdpo`, `drdpo`, `hinge`, `simpo` or `orpo` for pairs; `sft`
+    for demonstrations; `kto` for thumbs."""
     beta: PositiveFloat = 0.1
-    """Scales log-ratios into margins. Higher keeps the policy nearer to the reference."""
+    """Scales log-ratios into margins. Higher keeps the policy nearer to the reference. For a
+    reward model it is 1 by default, and for `orpo` it is the weight of the odds ratio."""
     epsilon: float | Literal["auto"] | None = None
     """The flip rate for `cdpo`, `rdpo` (both default to `auto`, the estimate) and `ipo` (0)."""
     gamma: NonNegativeFloat | None = None
@@ -24,12 +29,16 @@ class LossConfig(Section):
     """Adds this multiple of the chosen reply's negative log-probability a token."""
     length_average: bool = False
     """Divide each log-ratio by its reply's scored tokens."""
+    desirable_weight: PositiveFloat | None = None
+    """kto: the weight of a thumbs-up. By default the rarer thumb is weighed up to the other."""
+    undesirable_weight: PositiveFloat | None = None
+    """kto: the weight of a thumbs-down. If only one of the two is set, the other is 1."""
 
     @field_validator("type")
     @classmethod
     def known(cls, name: str) -> str:
-        if name.lower() not in LOSSES:
-            raise ValueError(f"should be one of {', '.join(LOSSES)}")
+        if name.lower() not in LOSSES | UNPAIRED:
+            raise ValueError(f"should be one of {', '.join(LOSSES | UNPAIRED)}")
         return name.lower()
 
     @field_validator("epsilon")
@@ -41,7 +50,12 @@ class LossConfig(Section):
 
     @model_validator(mode="after")
     def fit_the_loss(self) -> Self:
-        loss = LOSSES[self.type]
+        for name, field in LossConfig.model_fields.items():
+            applies = name in OWN_SETTINGS.get(self.type, PAIR_SETTINGS)
+            if name != "type" and not applies and getattr(self, name) != field.default:
+                raise ValueError(f"loss.{name} has no effect on {self.type}; remove it")
+        if not (loss := LOSSES.get(self.type)):
+            return self
         for name in ("epsilon", "gamma"):
             given, default = getattr(self, name), getattr(loss, name)
             if default is None and isinstance(given, float):
@@ -57,6 +71,14 @@ class LossConfig(Section):
         if loss.log_of_mean and self.sft_weight:
             raise ValueError(f"{self.type} is not a sum over pairs, so it takes no loss.sft_weight")
         return self
+
+    @property
+    def unit(self) -> Unit:
+        return UNPAIRED.get(self.type, "pairs")
+
+    def as_given(self) -> dict[str, Any]:
+        given = super().as_given()
+        return {k: v for k, v in given.items() if k != "beta" or k in self.model_fields_set}
 
     def flip_rate(self, finding: Mapping[str, Any]) -> float:
         """`finding` is a noise estimate, which `auto` goes by once it is determined."""

@@ -23,7 +23,7 @@ from prefray.errors.redact import remember
 LITERAL = re.compile(r"true|false|-?(0|[1-9]\d*)(\.\d+)?(e-?\d+)?")
 JUDGE_SETTINGS = {
     "function": ("path", "options", "gpus"),
-    "classifier": ("name", "label", "gpus"),
+    "classifier": ("name", "stage", "label", "gpus"),
     "llm": (
         "name",
         "url",
@@ -60,6 +60,8 @@ class JudgeConfig(RoleConfig):
     llm: further fields of each request, such as `max_tokens`."""
     name: Name | None = None
     """classifier: a hub id or a folder. llm: the model's name at the endpoint."""
+    stage: Name | None = None
+    """classifier: in place of `name`, an earlier stage that trains a reward model."""
     label: Name | None = None
     """classifier: the label whose probability is the score. A model with one output needs none."""
     url: Name | None = None
@@ -93,7 +95,9 @@ class JudgeConfig(RoleConfig):
                 is_set = getattr(self, name) != JudgeConfig.model_fields[name].default
                 if is_set and name not in JUDGE_SETTINGS[self.type]:
                     raise ValueError(f"judge.{name} is for a judge of type {kind}, not {self.type}")
-        for name in ("name", "url"):
+        if self.name and self.stage:
+            raise ValueError("give judge.name or judge.stage, not both")
+        for name in () if self.stage else ("name", "url"):
             if name in JUDGE_SETTINGS[self.type] and getattr(self, name) is None:
                 raise ValueError(f"a judge of type {self.type} needs judge.{name}")
         if self.path and not re.fullmatch(r".+:\w+", self.path):
@@ -158,6 +162,8 @@ class OnlineConfig(GenerationConfig):
     """The share of each batch that comes from offline pairs."""
     offline_data: Sources = []
     """Where those pairs are. By default, in `data.train`."""
+    refresh_reference: PositiveInt | None = None
+    """Updates between copies of the policy into the reference, as in iterative DPO."""
     save_pairs: bool = True
     """Write the generated pairs to `pairs.jsonl`, in a form that offline training reads."""
 

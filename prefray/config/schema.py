@@ -1,6 +1,6 @@
 """Every setting, with its default and its limits."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     Field,
@@ -47,6 +47,8 @@ class ModelConfig(Section):
     """A Jinja file, or a model to take the chat template from. It is exported with the model."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """`auto` is bf16 where the hardware has it. Master weights are always fp32."""
+    head: Literal["language", "reward"] = "language"
+    """`reward` trains a reward model, which gives each reply one number."""
     lora: LoraConfig | None = None
     """Train a LoRA adapter in place of all weights. `{}` takes the defaults."""
 
@@ -55,7 +57,8 @@ class TrainConfig(Section):
     """The optimizer and the length of the run."""
 
     batch_size: PositiveInt = 32
-    """Pairs an update, over all workers. An epoch's last batch may be smaller."""
+    """Pairs, demonstrations or thumbs in an update, over all workers. An epoch's last batch may
+    be smaller."""
     batch_unit: Literal["pair", "row"] = "pair"
     """With `row`, a batch has all the pairs of `train.batch_size` rows, so a row with many
     replies is scored once an epoch."""
@@ -185,6 +188,8 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
     online: OnlineConfig | None = None
     """Train on pairs that the policy writes. Absent for offline training."""
+    stages: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w-]*$")], dict[str, Any] | None] = {}
+    """[Runs to make in turn](stages.md), by name. Each has its own overrides of all the rest."""
 
     @field_validator("cache_dir")
     @classmethod
@@ -196,7 +201,7 @@ class Config(Section):
     @model_validator(mode="after")
     def uses_its_sections(self) -> Self:
         if not self.uses_reference and self.reference != ReferenceConfig():
-            raise ValueError(f"reference has no effect: {self.loss.type} uses none")
+            raise ValueError(f"reference has no effect: {self.kind} uses none")
         if self.reference.revision and not self.reference.name:
             raise ValueError("reference.revision has no effect without reference.name")
         if self.online and self.train.batch_unit == "row":
@@ -205,9 +210,41 @@ class Config(Section):
             raise ValueError("eval.win_rate has no effect: an online run uses its online section")
         return self
 
+    @model_validator(mode="after")
+    def fits_its_loss(self) -> Self:
+        loss, formula = self.loss, LOSSES.get(self.loss.type)
+        any_score = bool(formula and not formula.needs_probabilities)
+        refused = {
+            "online": self.online and (self.is_reward or not formula),
+            "eval.win_rate": self.eval.win_rate and self.is_reward,
+            "noise.correct_length_bias": self.noise.correct_length_bias and not any_score,
+            f"loss.type={loss.type}": self.is_reward and not any_score,
+            "loss.sft_weight": self.is_reward and loss.sft_weight,
+            "loss.length_average": self.is_reward and loss.length_average,
+            "online.refresh_reference": self.online
+            and self.online.refresh_reference
+            and not self.uses_reference,
+        }
+        if found := [name for name, is_refused in refused.items() if is_refused]:
+            raise ValueError(f"{found[0]} cannot be used with {self.kind}")
+        if self.is_reward and "beta" not in loss.model_fields_set:
+            loss.derive("beta", 1.0)
+        return self
+
+    @property
+    def is_reward(self) -> bool:
+        return self.model.head == "reward"
+
+    @property
+    def kind(self) -> str:
+        """The setting that says what is trained, for messages."""
+        return "model.head=reward" if self.is_reward else f"loss.type={self.loss.type}"
+
     @property
     def uses_reference(self) -> bool:
-        return not LOSSES[self.loss.type].reference_free
+        if formula := LOSSES.get(self.loss.type):
+            return not (formula.reference_free or self.is_reward)
+        return self.loss.type == "kto"
 
     @property
     def generation(self) -> GenerationConfig | None:

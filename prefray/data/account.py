@@ -15,6 +15,7 @@ from prefray.data.groups import Reply
 from prefray.data.pairs import Pair
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Input
+from prefray.data.table import SIDES
 from prefray.data.votes import votes
 from prefray.errors import PrefrayError, name_rows
 
@@ -28,9 +29,13 @@ REMEDIES = {
     "no shared prompt": "name the prompt's column with data.columns.prompt",
     "no scored token after cutting": LONGER_LIMIT,
     **dict.fromkeys([REWRITTEN, LEFT_OUT, "the chat template refuses it"], OTHER_TEMPLATE),
+    "a demonstration": "set loss.type=sft, which trains on demonstrations",
+    **dict.fromkeys(
+        ["one reply with a thumb", "a thumbs-down"], "set loss.type=kto, which trains on thumbs"
+    ),
     "no replies": (
-        "name the replies' columns under data.columns (chosen and rejected, or responses and"
-        " scores), or train on prompts alone with an online section"
+        "name the replies' columns under data.columns (chosen and rejected, responses and"
+        " scores, or completion), or train on prompts alone with an online section"
     ),
 }
 
@@ -44,9 +49,10 @@ def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
     }
     rows = pairs.column("row")
     kept = {reason: rows[mask] for reason, mask in remarks(pairs).items() if mask.any()}
-    lengths = {part: pairs.column(f"{part}_length") for part in ("prompt", "chosen", "rejected")}
+    lengths = {part: pairs.column(f"{part}_length") for part in SIDES}
     unequal = (lengths["chosen"] != lengths["rejected"]) & (pairs.column("label") != 0.5)
-    longer = (lengths["chosen"] > lengths["rejected"])[unequal]
+    longer = (lengths["chosen"] > lengths["rejected"])[unequal & (pairs.replies == 2)]
+    lengths = {part: lengths[part] for part in SIDES[: 1 + pairs.replies]}
     total = sum(file["rows"] for file in read.files)
     return {
         "rows": total,
@@ -112,7 +118,7 @@ def preview(pair: Pair, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
         "prompt": prompt,
         "chosen": upto(pair.chosen),
         "rejected": upto(pair.rejected),
-        "label": pair.label,
+        "label": max(0.0, pair.label),
         "scored": {"chosen": spans(pair.chosen), "rejected": spans(pair.rejected)},
     }
 
@@ -139,6 +145,8 @@ def data_lines(report: dict[str, Any]) -> Iterator[str]:
             f"{report['train_pairs']:,} {unit} to train on and {report['eval_pairs']:,} to evaluate"
             f" on, of which {report['eval_overlap']:,} have a prompt that is trained on"
         )
+    if "thumbs_up" in report:
+        yield f"{report['thumbs_up']:.1%} of the thumbs to train on are up"
     if len(report["pairs_per_epoch"]) > 1:
         yield f"Pairs an epoch, by source: {', '.join(map(str, report['pairs_per_epoch']))}"
 

@@ -9,7 +9,7 @@ from typing import Any
 from prefray.config import Columns
 from prefray.data import fields
 from prefray.data.fields import BadRow, plain_name
-from prefray.data.messages import make_message, text_or_messages
+from prefray.data.messages import Message, make_message, text_or_messages
 from prefray.data.preference import Text
 
 type Row = dict[str, Any]
@@ -24,6 +24,7 @@ VOTES = {
 }  # fmt: skip
 WINNER_FLAGS = {"winner_model_a": 1.0, "winner_model_b": 0.0, "winner_tie": 0.5}
 JSON_LIST = re.compile(r'\[\s*("|null)')
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 SCORE_KEYS = ("score", "overall_score", "rating", "reward")
 REPLY_KEYS = ("completion", "response", "answer", "text", "content")
 
@@ -148,6 +149,15 @@ def first_of(entry: Row, names: tuple[str, ...]) -> Any:
 
 def prompt_of(row: Row) -> Text | None:
     return text_or_messages(row["prompt"], "prompt") if "prompt" in row else None
+
+
+def conversation_in(row: Row) -> list[Message]:
+    """The row's whole conversation, if it has one in which the assistant speaks."""
+    for name in (*CONVERSATION_COLUMNS, "prompt"):
+        turns = text_or_messages(row.get(name), name)
+        if isinstance(turns, list) and any(turn["role"] == "assistant" for turn in turns):
+            return turns
+    return []
 
 
 def both(row: Row, first: str, second: str) -> tuple[Text, Text]:

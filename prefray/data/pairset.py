@@ -16,12 +16,14 @@ from prefray.data.table import TokenTable
 
 @dataclass(frozen=True, eq=False)
 class PairSet:
-    """Some of the usable pairs of a token table."""
+    """Some of the usable pairs of a token table. A single reply is a pair with an empty second."""
 
     table: TokenTable
     """With rows numbered over all sources, and a `source` column."""
     numbers: Indices
     """The table's pairs that are in this set."""
+    replies: int = 2
+    """How many each example has."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -41,10 +43,12 @@ class PairSet:
     def facts(self) -> list[NDArray[Any]]:
         return [self.column(name) for name in ("row", "label", "weight")]
 
-    def batch(self, indices: Iterable[int]) -> Batch:
+    def batch(self, indices: Iterable[int], width: int | None = None) -> Batch:
         """These pairs as groups, in which each reply is read once."""
         indices = np.fromiter(indices, np.int64)
-        parts, (rows, labels, weights) = self.parts[indices], (x[indices] for x in self.facts)
+        width = width or self.replies
+        parts = self.parts[indices, : 1 + width]
+        rows, labels, weights = (fact[indices] for fact in self.facts)
         found: dict[tuple[int, int], dict[int, None]] = {}
         for row, (prompt, *replies) in zip(rows.tolist(), parts.tolist(), strict=True):
             found.setdefault((row, prompt), {}).update(dict.fromkeys(replies))
@@ -54,10 +58,10 @@ class PairSet:
             for (row, prompt), replies in found.items()
         ]
         places = np.array([numbers[part] for part in parts[:, 1:].ravel().tolist()], np.int64)
-        return Batch(groups, places.reshape(-1, 2), labels, weights)
+        return Batch(groups, places.reshape(-1, width), labels, weights)
 
     def take(self, indices: Iterable[int]) -> list[Pair]:
-        return pairs_in(self.batch(indices))
+        return pairs_in(self.batch(indices, width=2))
 
     def arrow(self, name: str) -> pa.ChunkedArray:
         return self.table.column(name, self.numbers)

@@ -41,8 +41,11 @@ class Piece:
         return self.shortened[room]
 
 
+NO_REPLY = Piece(np.zeros(0, np.int32), np.zeros(0, bool))
+
+
 class Tokenised(NamedTuple):
-    """A pair as tokens."""
+    """A pair as tokens. A single reply has `NO_REPLY` as its rejected one."""
 
     prompt: Piece
     chosen: Piece
@@ -63,7 +66,7 @@ class Tokenised(NamedTuple):
         chosen, rejected = self.chosen.within(room), self.rejected.within(room)
         if chosen.content == rejected.content:
             return Unusable("identical after cutting")
-        if not (chosen.is_scored and rejected.is_scored):
+        if not (chosen.is_scored and (rejected.is_scored or rejected is NO_REPLY)):
             return Unusable("no scored token after cutting")
         return self._replace(chosen=chosen, rejected=rejected)
 
@@ -89,13 +92,14 @@ class EncodedGroup:
             self.replies[index, start] = Piece(whole.ids[start:], whole.scored[start:])
         return self.replies[index, start]
 
-    def pair(self, first: int, second: int) -> Tokenised | Unusable:
-        """The context ends where either reply first changes a token, so both sides share it."""
-        end = min(self.ends[first], self.ends[second])
-        chosen, rejected = self.reply(first, end), self.reply(second, end)
-        if not (chosen.is_scored and rejected.is_scored):
-            all_scored = all(self.wholes[index].scored.all() for index in (first, second))
+    def pair(self, *indices: int) -> Tokenised | Unusable:
+        """Of two replies or one. The context ends where any first changes a token of the prompt."""
+        end = min(self.ends[index] for index in indices)
+        replies = [self.reply(index, end) for index in indices]
+        if not all(reply.is_scored for reply in replies):
+            all_scored = all(self.wholes[index].scored.all() for index in indices)
             return Unusable("empty reply" if all_scored else "no scored token")
+        chosen, rejected, *_ = *replies, NO_REPLY
         if chosen.content == rejected.content:
             return Unusable("identical replies")
         return Tokenised(self.contexts[end], chosen, rejected, self.remarks)

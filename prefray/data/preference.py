@@ -39,6 +39,8 @@ class Preference:
     """Whether the row gave its prompt and replies as plain strings."""
     remarks: tuple[str, ...] = ()
     """What the pair is counted under, though it is kept."""
+    is_single: bool = False
+    """A demonstration or a thumb has only `chosen`, and its label is above 0.5 if that is good."""
 
     def with_label(self, label: float) -> "Preference":
         """`label` is the chance that `chosen` is better; the likelier winner ends up chosen."""

@@ -19,12 +19,13 @@ from prefray.config import Columns, DataConfig, DataSource
 from prefray.data.convert import write_table
 from prefray.data.digest import text_digest
 from prefray.data.pairset import PairSet
-from prefray.data.recognise import Recogniser
+from prefray.data.singles import RECOGNISERS
 from prefray.data.sources import RowReader, files_of, find, from_python
 from prefray.data.store import stored_table
 from prefray.data.table import TokenTable, flattened
 from prefray.data.tokenise import Tokeniser
 from prefray.errors import PrefrayError
+from prefray.losses import Unit
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Input:
 
 
 class Preparer:
-    """Reads sources as tokenised pairs, through the cache."""
+    """Reads sources as tokenised pairs or single replies, through the cache."""
 
     def __init__(
         self,
@@ -45,8 +46,9 @@ class Preparer:
         tokenizer: PreTrainedTokenizerBase,
         max_length: int,
         cache: Path | None,
+        unit: Unit = "pairs",
     ) -> None:
-        self.config, self.cache = config, cache
+        self.config, self.cache, self.unit = config, cache, unit
         self.tokeniser = Tokeniser(tokenizer, max_length, config.date)
 
     def read(self, sources: Sequence[DataSource], purpose: str, rows: Any = None) -> Input:
@@ -73,7 +75,7 @@ class Preparer:
             files.append({"name": part.name, "first_row": first_row, "rows": count})
             first_row += count
         tokens = TokenTable(pa.concat_tables(tables))
-        return Input(PairSet(tokens, tokens.usable()), files)
+        return Input(PairSet(tokens, tokens.usable(), 2 if self.unit == "pairs" else 1), files)
 
     def other_files(self, purpose: str) -> list[RowReader]:
         """Those that belong to the other purpose, where a folder or a pattern takes in both."""
@@ -90,9 +92,9 @@ class Preparer:
         chat = self.config.chat_template, strings_as_chat
 
         def key() -> str:
-            return text_digest(part.digest(), columns, chat, self.recipe)
+            return text_digest(self.unit, part.digest(), columns, chat, self.recipe)
 
-        recogniser = Recogniser(columns, *chat)
+        recogniser = RECOGNISERS[self.unit](columns, *chat)
         return stored_table(self.cache, key, partial(write_table, part, recogniser, self.tokeniser))
 
     @cached_property

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 from transformers import PreTrainedTokenizerBase
 
@@ -25,7 +24,7 @@ from prefray.data.groups import Ids
 from prefray.data.messages import Message
 from prefray.data.pairset import PairSet
 from prefray.data.parallel import parallel_map
-from prefray.data.pieces import Piece, Tokenised
+from prefray.data.pieces import NO_REPLY, Piece, Tokenised
 from prefray.data.preference import Preference, TextGroup, Unusable
 from prefray.data.prepare import Preparer
 from prefray.data.recognise import PROMPTS_ALONE, Recogniser
@@ -33,8 +32,6 @@ from prefray.data.sources import RowReader
 from prefray.data.store import stored_table
 from prefray.data.table import SCHEMA
 from prefray.data.text import readable
-
-NO_REPLY = Piece(np.zeros(0, np.int32), np.zeros(0, bool))
 
 
 @dataclass(frozen=True, slots=True)

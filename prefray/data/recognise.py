@@ -9,7 +9,17 @@ from typing import Any, Self
 from prefray.config import Columns
 from prefray.data import fields, messages
 from prefray.data.fields import BadRow, is_blank, is_missing, plain_name
-from prefray.data.forms import FORMS, Candidate, Form, Row, flagged, openai, scored, voted
+from prefray.data.forms import (
+    FORMS,
+    Candidate,
+    Form,
+    Row,
+    conversation_in,
+    flagged,
+    openai,
+    scored,
+    voted,
+)
 from prefray.data.messages import TEXT_ONLY, Message, make_message
 from prefray.data.padding import Padded, unpadded
 from prefray.data.preference import Preference, Text, Unusable, as_turns, preference
@@ -29,6 +39,8 @@ ALIASES = {
     "vote": ["winner", "preference", "choice", "preferred", "label"],
     "responses": ["replies", "completions", "generations", "answers"],
     "scores": ["ratings", "rewards"],
+    "completion": ["response", "output", "answer", "reply", "target"],
+    "thumb": ["label", "kto_tag", "thumbs", "feedback", "vote", "rating", "liked"],
     "annotator": ["annotator_id", "worker_id", "rater", "rater_id", "labeler", "labeller"],
 }  # fmt: skip
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
@@ -106,11 +118,17 @@ class Recogniser:
                 raise BadRow(f"it has a value in {name}, and {TEXT_ONLY}")
         form = self.find_form(row)
         if form is None:
-            if "prompt" in row and not REPLY_COLUMNS & row.keys():
-                return PROMPTS_ALONE, [Unusable("no replies")]
+            held, others = what_it_holds(row), REPLY_COLUMNS & row.keys()
+            if "prompt" in row and not (others if held == "no replies" else others - {"vote"}):
+                return PROMPTS_ALONE, [Unusable(held)]
             raise what_is_missing(row, raw)
         if form.read is openai:
             row["tools"] = fields.record(row["input"], "input").get("tools")
+        return self.read_as(form, row, lost_nulls)
+
+    def read_as(
+        self, form: Form, row: Row, lost_nulls: bool
+    ) -> tuple[str, list[Preference | Unusable]]:
         candidates = form.read(row, self.columns)
         if form.read in (voted, flagged, scored):
             candidates = (unless_contradicted(each, row) for each in candidates)
@@ -232,6 +250,13 @@ def whole_prompt(row: Row, prompt: Text | None) -> Text | None:
         else:
             history.append(messages.message(turn, "history"))
     return history + as_turns(prompt or [], "user") if history else prompt
+
+
+def what_it_holds(row: Row) -> str:
+    """Why a row that has a prompt and no two replies is skipped."""
+    if is_blank(row.get("completion")) and not conversation_in(row):
+        return "no replies"
+    return "a demonstration" if is_blank(row.get("thumb")) else "one reply with a thumb"
 
 
 def what_is_missing(row: Row, given: Iterable[Any]) -> BadRow:

@@ -21,16 +21,15 @@ from prefray.data.shown import calls_in
 
 
 class TextPair(NamedTuple):
-    """Two of a group's replies, by their places in it."""
+    """Two of a group's replies, or a single one, by their places in it."""
 
     group: TextGroup
-    chosen: int
-    rejected: int
+    sides: tuple[int, ...]
     remarks: tuple[str, ...] = ()
 
     def alone(self) -> "TextPair":
-        replies = [self.group.replies[self.chosen], self.group.replies[self.rejected]]
-        return TextPair(replace(self.group, replies=replies), 0, 1, self.remarks)
+        replies = [self.group.replies[side] for side in self.sides]
+        return TextPair(replace(self.group, replies=replies), (*range(len(replies)),), self.remarks)
 
 
 class Tokeniser:
@@ -79,15 +78,14 @@ class Tokeniser:
                 continue
             if (key := (identity(found.prompt), found.chat)) not in groups:
                 groups[key] = TextGroup(found.prompt, [], found.chat, found.template_options)
+            replies = [found.chosen] if found.is_single else [found.chosen, found.rejected]
             try:
-                sides = place(groups[key], found.chosen), place(groups[key], found.rejected)
+                sides = tuple(place(groups[key], reply) for reply in replies)
             except Unusable as reason:
                 yield reason
                 continue
-            dropped = any(
-                side[-1]["role"] != "assistant" for side in (found.chosen, found.rejected)
-            )
-            yield TextPair(groups[key], *sides, ("turns after the reply dropped",) * dropped)
+            dropped = any(reply[-1]["role"] != "assistant" for reply in replies)
+            yield TextPair(groups[key], sides, ("turns after the reply dropped",) * dropped)
 
     def whole(
         self, pairs: Sequence[TextPair | Unusable], prompt_cut: bool
@@ -111,7 +109,7 @@ class Tokeniser:
         }
 
         def cut_out(pair: TextPair) -> Tokenised | Unusable:
-            tokens = encoded[pair.group].pair(pair.chosen, pair.rejected)
+            tokens = encoded[pair.group].pair(*pair.sides)
             if pair.remarks and isinstance(tokens, Tokenised):
                 return tokens._replace(remarks=tokens.remarks + pair.remarks)
             return tokens

@@ -52,6 +52,11 @@ class RunActors:
     def reference(self) -> ReferenceGroup | None:
         return self.prefetcher.group
 
+    @property
+    def scores_anew(self) -> bool:
+        """Whether each batch has sequences that the reference cannot have scored before."""
+        return bool(self.spec.config.online) or self.spec.config.loss.unit == "thumbs"
+
     def check(self) -> None:
         if self.held:
             self.held.check()
@@ -100,7 +105,7 @@ class RunActors:
                 "nodes": {role: [at.node for at in g.locations] for role, g in running.items()},
             }
             say(*(location_line(role, group.locations) for role, group in running.items()))
-            say(setup_line(self.setup, state.plan))
+            say(setup_line(self.setup, state.plan, config.loss.unit))
             yield
 
     def note_kernels(self) -> None:
@@ -127,7 +132,7 @@ class RunActors:
         workers = self.roles["reference"]
         take_turns = trainer.locations[0].device == "cpu" and workers.shares_device_with(trainer)
         self.prefetcher = Prefetcher(ReferenceGroup(workers), cache, take_turns)
-        state.train_reference.look_up([] if spec.config.online else list(spec.order), cache)
+        state.train_reference.look_up([] if self.scores_anew else list(spec.order), cache)
         if state.eval_reference:
             state.eval_reference.look_up(spec.scoring_order(state.eval_reference.pairs), cache)
         self.release_idle(state)
@@ -135,8 +140,8 @@ class RunActors:
             self.reference.load(model, precision, spec.longest_sequence)
 
     def release_idle(self, state: State) -> None:
-        """An offline run's reference has no more to do once every score is known."""
-        if self.reference and not self.spec.config.online and state.has_all_scores:
+        """With a fixed data set, the reference has no more to do once every score is known."""
+        if self.reference and not self.scores_anew and state.has_all_scores:
             self.reference.workers.release()
             self.prefetcher.group = None
 

@@ -7,7 +7,7 @@ from typing import Any
 from prefray.driver.actors import RunActors
 from prefray.driver.signals import Signals
 from prefray.driver.state import State
-from prefray.model.objective import PairObjective
+from prefray.model.objective import Objective
 from prefray.report.progress import Progress
 from prefray.rundir.checkpoints import Checkpoints
 from prefray.rundir.output import Output
@@ -24,7 +24,7 @@ class LoopContext:
     spec: RunSpec
     state: State
     actors: RunActors
-    objective: PairObjective
+    objective: Objective
     output: Output
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]

@@ -11,12 +11,10 @@ from prefray.data.groups import Scores
 from prefray.data.pairset import PairSet
 from prefray.driver.context import LoopContext
 from prefray.driver.reference_scores import ReferenceScores
-from prefray.model.objective import UNGUIDED, Guidance, PairObjective, Targets
+from prefray.model.objective import UNGUIDED, Guidance, Objective, PairObjective, Targets
 from prefray.model.source import ModelSource
 from prefray.workers import exact
 
-TOKEN_ERROR = 0.03
-"""What is allowed for bf16's error in a token's log-probability."""
 FP32_COST = 20
 """About how many pairs a GPU trains on in the time that it takes to evaluate one in fp32."""
 
@@ -41,14 +39,16 @@ def evaluate_pairs(
 ) -> dict[str, Any]:
     """The `final` evaluation is of the export, which is in fp32, wherever the cost allows."""
     state, objective = context.state, context.objective
-    logps, targets = policy_scores(context, held_out, "Evaluating", state.noise.for_evaluation())
+    guidance = state.noise.for_evaluation() if state.noise else UNGUIDED
+    logps, targets = policy_scores(context, held_out, "Evaluating", guidance)
     caveat = rounding_caveat(objective, logps, targets) if state.precision == "bf16" else {}
     is_cheap = context.actors.setup["device"] == "cpu" or FP32_COST * len(logps) <= state.pairs
     repeats = final and caveat and (is_cheap or caveat["below_rounding"])
     if repeats and (found := exact_scores(context, held_out.pairs)):
         logps, reference = map(torch.from_numpy, found)
         targets, caveat = replace(targets, reference=reference), {}
-    state.margins = objective.compare(logps, targets).margin.numpy()
+    if isinstance(objective, PairObjective):
+        state.margins = objective.compare(logps, targets).margin.numpy()
     return pair_metrics(objective, logps, targets) | caveat
 
 
@@ -75,19 +75,14 @@ def exact_scores(context: LoopContext, pairs: PairSet) -> tuple[Scores, Scores] 
     return None if policy is None or reference is None else (policy, reference)
 
 
-def rounding_caveat(objective: PairObjective, logps: Tensor, targets: Targets) -> dict[str, bool]:
-    """For scores in bf16: whether the margins are under three times the error allowed for."""
-    errors = TOKEN_ERROR * targets.lengths.sqrt() * torch.tensor([1, -1])
-    noise = objective.compare(targets.reference + errors, targets).margin
-    return {
-        "below_rounding": bool(objective.compare(logps, targets).margin.norm() < 3 * noise.norm())
-    }
+def rounding_caveat(objective: Objective, logps: Tensor, targets: Targets) -> dict[str, bool]:
+    return {"below_rounding": objective.is_below_rounding(logps, targets)}
 
 
-def pair_metrics(
-    objective: PairObjective, logps: Tensor, targets: Targets
-) -> dict[str, float | None]:
+def pair_metrics(objective: Objective, logps: Tensor, targets: Targets) -> dict[str, float | None]:
     loss, _ = objective.reduce(objective.terms(logps, targets), targets)
     metrics = objective.metrics(logps, targets)
-    accuracy = metrics.pop("rewards/accuracies")
-    return {"accuracy": accuracy, "loss": loss, "pairs": len(logps), **metrics}
+    accuracy = (
+        {"accuracy": metrics.pop("rewards/accuracies")} if "rewards/accuracies" in metrics else {}
+    )
+    return {**accuracy, "loss": loss, "pairs": len(logps), **metrics}

@@ -11,7 +11,7 @@ from prefray.driver.trainer_group import TrainerGroup
 from prefray.errors import explained
 from prefray.rundir.output import Output
 from prefray.rundir.ownership import digest_files
-from prefray.storage import Folder, files_in, move, partial_of, remove, staged
+from prefray.storage import Folder, files_in, move, partial_of, remove, staged, write_whole
 from prefray.workers.trainer import TrainerWorker
 
 INDEX = "model.safetensors.index.json"
@@ -53,17 +53,35 @@ def export_model(
             move(partial / name, folder / name)
 
 
+def export_result(
+    trainers: TrainerGroup,
+    tokenizer: PreTrainedTokenizerBase,
+    output: Output,
+    name: str,
+    card: str | None = None,
+) -> Folder:
+    """To a folder of the output. What the user has added there stays."""
+    folder = output.folder / name
+    with exported(trainers, tokenizer, folder) as partial, output.writing():
+        if card:
+            write_whole(partial / "README.md", card.encode())
+        files = {f"{name}/{inner}": partial / inner for inner in config_last(partial)}
+        old_weights = [f"{name}/{pattern}" for pattern in WEIGHTS]
+        output.written.install(name, files, trainers.digest_files, old_weights)
+    return folder
+
+
 def config_last(folder: Folder) -> list[str]:
     """In this order, a model that is being moved does not load until it is whole."""
     return sorted(files_in(folder), key=lambda name: name in NEEDED["config.json"])
 
 
-def model_damage(output: Output) -> str | None:
+def model_damage(output: Output, model: str = "model") -> str | None:
     """Why the output's model is not the one that was exported. Its text files may be edited."""
-    folder, present = output.model, files_in(output.model)
+    folder, present = output.folder / model, files_in(output.folder / model)
     listed = {
-        path.removeprefix("model/"): digest
-        for path, digest in output.written.listed("model").items()
+        path.removeprefix(f"{model}/"): digest
+        for path, digest in output.written.listed(model).items()
     }
     needed = [name for name in listed if name != "README.md"] + [
         name
@@ -75,15 +93,15 @@ def model_damage(output: Output) -> str | None:
         if INDEX in present:
             needed += json.loads((folder / INDEX).read_bytes())["weight_map"].values()
         if missing := [name for name in needed if name not in present]:
-            return f"model/{missing[0]} is missing"
+            return f"{model}/{missing[0]} is missing"
         own = (*WEIGHTS, *NEEDED, "adapter_config.json")
         for name in listed or [n for n in present if any(fnmatch(n, found) for found in own)]:
             if name.endswith(".json"):
                 json.loads((folder / name).read_bytes())
             elif name.endswith(".safetensors") and not is_whole(folder / name, listed.get(name)):
-                return f"model/{name} is not as it was written"
+                return f"{model}/{name} is not as it was written"
     except (ValueError, KeyError):
-        return f"model/{name} is damaged"
+        return f"{model}/{name} is damaged"
     return None
 
 

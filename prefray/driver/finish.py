@@ -3,7 +3,7 @@
 from typing import Any
 
 from prefray.driver.context import LoopContext
-from prefray.driver.exports import WEIGHTS, config_last, exported
+from prefray.driver.exports import export_result
 from prefray.driver.source import BatchSource
 from prefray.driver.suspects import write_suspects
 from prefray.errors import NeedsChange
@@ -11,7 +11,7 @@ from prefray.errors.redact import redact_tree
 from prefray.report.card import model_card
 from prefray.rollout.batch import COUNTS
 from prefray.rundir.output import SUMMARY
-from prefray.storage import Folder, write_whole
+from prefray.storage import Folder
 
 
 def finish(context: LoopContext, source: BatchSource) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def finish(context: LoopContext, source: BatchSource) -> dict[str, Any]:
             "stopped_early": state.stopped and state.step < spec.steps,
             "data": spec.report,
             "eval": state.evaluation or None,
-            "noise": state.noise.summary(),
+            "noise": state.noise and state.noise.summary(),
             **source.summary(),
             "setup": context.actors.setup | state.plan._asdict(),
         }
@@ -53,13 +53,5 @@ def refuse_untrained(summary: dict[str, Any]) -> None:
 
 
 def export(context: LoopContext, name: str, card: str | None = None) -> Folder:
-    """Write the model to a folder of the output. What the user has added there stays."""
-    output, trainers = context.output, context.actors.trainers
-    folder = output.folder / name
-    with exported(trainers, context.spec.models.tokenizer, folder) as partial, output.writing():
-        if card:
-            write_whole(partial / "README.md", card.encode())
-        files = {f"{name}/{inner}": partial / inner for inner in config_last(partial)}
-        old_weights = [f"{name}/{pattern}" for pattern in WEIGHTS]
-        output.written.install(name, files, trainers.digest_files, old_weights)
-    return folder
+    tokenizer = context.spec.models.tokenizer
+    return export_result(context.actors.trainers, tokenizer, context.output, name, card)

@@ -9,6 +9,7 @@ from prefray.driver.evaluate import evaluate_pairs
 from prefray.driver.reference_scores import ScoredBatch
 from prefray.driver.schedule import learning_rate
 from prefray.driver.source import BatchSource
+from prefray.model.objective import PairObjective
 
 
 def run_loop(context: LoopContext, source: BatchSource) -> None:
@@ -40,11 +41,12 @@ def update(context: LoopContext, source: BatchSource, ready: ScoredBatch) -> dic
     measures: dict[str, Any] = {"loss": None}
     if batch:  # An online batch may have no pair.
         rate = learning_rate(spec.config.train, state.step, spec.steps)
-        guidance = state.noise.guide(ready.indices, batch)
+        guidance = state.noise.guide(ready.indices, batch) if state.noise else ready.guidance
         done = context.actors.trainers.step(batch, ready.reference, rate, guidance)
-        margins = context.objective.margins(batch, done.scores, ready.reference)
-        measures = done.metrics | state.noise.observe(ready.indices, batch, margins)
-        state.plan = done.plan
+        measures, state.plan = done.metrics, done.plan
+        if state.noise and isinstance(context.objective, PairObjective):
+            margins = context.objective.margins(batch, done.scores, ready.reference)
+            measures |= state.noise.observe(ready.indices, batch, margins)
     measures |= source.trained(done)
     state.step, state.updates = state.step + 1, state.updates + bool(done)
     state.pairs, state.seconds = state.pairs + len(batch), context.clock()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from prefray.data.groups import Group, Scores, by_group
 from prefray.driver.trainer_group import apply_plan
 from prefray.model.load import Precision
 from prefray.model.memory import LARGEST_PACK, MemoryPlan
-from prefray.model.source import ModelSource
+from prefray.model.source import ModelSource, locate
+from prefray.storage import Folder, fetched
 from prefray.workers.reference import ReferenceWorker
 
 
@@ -37,6 +39,14 @@ class ReferenceGroup:
         gpus = int(self.workers.request.gpus)
         self.loading = self.workers.create(ReferenceWorker, model, precision, max_length, gpus)
 
+    def load_export(
+        self, folder: Folder, trusted: bool, precision: Precision, max_length: int
+    ) -> None:
+        """Like `load`, for a folder that may be in an object store."""
+        self.workers.refuse_unseen([folder] if isinstance(folder, Path) else [], "the output")
+        options = (precision, max_length, int(self.workers.request.gpus))
+        self.loading = self.workers.create(reference_from, folder, trusted, *options)
+
     def prepare(self, config: TrainerConfig, plan: MemoryPlan | None = None) -> str:
         """Wait for the model, and follow the trainer's plan if there is one. Returns the path."""
         gather(self.loading)
@@ -50,6 +60,13 @@ class ReferenceGroup:
         actors = list(self.turns)[: min(len(groups), max(1, tokens // self.plan.tokens_per_pack))]
         self.turns.rotate(-len(actors))
         return PendingScores(actors, score_groups, groups)
+
+
+def reference_from(
+    folder: Folder, trusted: bool, precision: Precision, max_length: int, gpus: int
+) -> ReferenceWorker:
+    with fetched(folder, "*") as local:
+        return ReferenceWorker(locate(str(local), trusted=trusted), precision, max_length, gpus)
 
 
 def score_groups(reference: ReferenceWorker, groups: list[Group]) -> list[Scores]:

@@ -12,6 +12,7 @@ from prefray.data.order import by_rows
 from prefray.data.pairset import PairSet
 from prefray.driver.reference_group import PendingScores, ReferenceGroup
 from prefray.driver.score_cache import ScoreCache
+from prefray.model.objective import UNGUIDED, Guidance
 
 BATCHES_AHEAD = 2
 """For each of the reference's actors."""
@@ -26,15 +27,17 @@ class ScoredBatch:
     """Each pair's place in the training set, or -1 for one that was generated."""
     batch: Batch
     reference: Scores
-    """A row for each pair."""
+    """A row for each example."""
+    guidance: Guidance = UNGUIDED
+    """For an objective that has no noise model to guide it."""
 
 
 class ReferenceScores:
     """Keeps a score for each reply of a set, as far as it is known. The others are NaN."""
 
     def __init__(self, pairs: PairSet, has_reference: bool = True) -> None:
-        self.pairs, self.slots = pairs, pairs.parts[:, 1:]
-        """For each pair, the indices in `scores` of its two replies."""
+        self.pairs, self.slots = pairs, pairs.parts[:, 1 : 1 + pairs.replies]
+        """For each pair, the indices in `scores` of its replies."""
         count = int(self.slots.max()) + 1
         self.scores = np.full(count, np.nan if has_reference else 0, np.float32)
         self.known = np.full(count, not has_reference)

@@ -43,7 +43,10 @@ class State:
         """The batch source's own: JSON values and arrays, in nested dicts."""
         config, pairs = spec.config, None if spec.config.online else spec.train
         size = config.train.batch_size if config.online else spec.order.pairs_per_batch
-        self.noise = NoiseModel(config.loss, config.noise, size, pairs, config.train.max_steps)
+        self.noise: NoiseModel | None = None
+        """Only pairs have one."""
+        if config.loss.unit == "pairs":
+            self.noise = NoiseModel(config.loss, config.noise, size, pairs, config.train.max_steps)
         self.train_reference = ReferenceScores(spec.train, bool(spec.models.reference))
         self.eval_reference = (
             ReferenceScores(spec.eval, bool(spec.models.reference)) if spec.eval else None
@@ -62,7 +65,7 @@ class State:
 
     def parts(self) -> dict[str, NoiseModel | ReferenceScores]:
         parts = {"noise": self.noise, "train": self.train_reference, "eval": self.eval_reference}
-        return {name: part for name, part in parts.items() if part}  # type: ignore[misc]
+        return {name: part for name, part in parts.items() if part}
 
     def state_dict(self) -> dict[str, Any]:
         plain = {name: getattr(self, name) for name in (*PLAIN, "plan")}

@@ -16,14 +16,15 @@ from prefray.driver.online.source import OnlineSource
 from prefray.driver.signals import Signals
 from prefray.driver.source import BatchSource, OfflineSource
 from prefray.driver.state import State
+from prefray.driver.thumbs import ThumbSource
 from prefray.errors import ActorLost, MemoryKill, PrefrayError, UpdateRefused
 from prefray.losses import LossFunction
 from prefray.model.memory import MemoryPlan, OutOfMemory
-from prefray.model.objective import PairObjective
 from prefray.report.describe import plan_words
 from prefray.report.progress import Progress
 from prefray.rundir.checkpoints import Checkpoints
 from prefray.rundir.output import Output, journals_of
+from prefray.spec.objective import objective_of
 from prefray.spec.run import RunSpec
 
 
@@ -40,7 +41,7 @@ class Supervisor:
     ) -> None:
         """`output` must be open, and have the run recorded before `run`."""
         self.spec, self.output, self.callbacks = spec, output, callbacks
-        self.objective = PairObjective(spec.config.loss, loss)
+        self.objective = objective_of(spec.config, loss, spec.report.get("thumbs_up", 0.5))
         self.checkpoints = Checkpoints(output, spec.config.checkpoint.keep)
         self.actors = RunActors(spec, self.objective, self.checkpoints)
         self.state, self.restarts = self.restored(), 0
@@ -78,7 +79,11 @@ class Supervisor:
 
     def attempt[T](self, finish: Callable[[LoopContext, BatchSource], T], signals: Signals) -> T:
         spec, state = self.spec, self.state
-        with self.actors.started(state), signals, Progress(state.step, spec.steps) as progress:
+        with (
+            self.actors.started(state),
+            signals,
+            Progress(state.step, spec.steps, spec.config.loss.unit) as progress,
+        ):
             context = LoopContext(
                 *(spec, state, self.actors, self.objective, self.output, self.checkpoints),
                 *(self.callbacks, progress, signals, lambda: time.monotonic() - self.started),
@@ -124,9 +129,10 @@ def open_source(context: LoopContext) -> Iterator[BatchSource]:
     online = context.spec.config.online
     if online and online.max_staleness:  # Before vLLM starts, which keeps the threads it finds.
         halve_cores(context.actors.roles)
+    offline = ThumbSource if context.spec.config.loss.unit == "thumbs" else OfflineSource
     if not context.spec.generation:
-        yield OfflineSource(context, None)
+        yield offline(context, None)
         return
     with closing(Sampler(context)) as sampler:
         sampler.start()
-        yield OnlineSource(context, online, sampler) if online else OfflineSource(context, sampler)
+        yield OnlineSource(context, online, sampler) if online else offline(context, sampler)

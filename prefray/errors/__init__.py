@@ -22,6 +22,14 @@ class UpdateRefused(NeedsChange):
     """A batch could not be used. The weights are those from before it, and worth saving."""
 
 
+class DifferentRun(PrefrayError):
+    """The output holds the work of a run with other settings, data or models."""
+
+    def __init__(self, message: str, changes: str = "its length has changed") -> None:
+        super().__init__(message)
+        self.changes = changes
+
+
 class ActorLost(PrefrayError):
     """An actor died or hung, through no fault of the run's. Building it again may help."""
 

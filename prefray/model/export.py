@@ -53,8 +53,8 @@ def write_model(
         if model.is_remote_code():
             custom_object_save(model, local, config)
         config.save_pretrained(local)
-        # Its own save_pretrained refuses settings that many published models have.
-        model.generation_config.to_json_file(local / "generation_config.json")
+        if model.can_generate():  # `save_pretrained` refuses what many published models have.
+            model.generation_config.to_json_file(local / "generation_config.json")
 
 
 def widened(weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from transformers.utils import logging
 
 from prefray.errors import PrefrayError, explained
 from prefray.model.lora import base_name
+from prefray.model.reward import HEAD_WEIGHT, start_head
 from prefray.model.source import ModelSource, embedding_rows
 from prefray.model.towers import without_encoders, without_speech
 
@@ -113,12 +114,18 @@ def read(source: ModelSource, kind: Any, **options: Any) -> PreTrainedModel:
     if source.stored_config.model_type == "qwen2_5_omni":
         own = transformers.Qwen2_5OmniForConditionalGeneration
         kind = super(own, own)  # Its own loader adds the voices, and fails on a loading report.
+    if source.as_reward:
+        options.setdefault("config", copy.deepcopy(source.stored_config))
     with explained(f"cannot load the weights of {source.name}", Exception):
         model, report = kind.from_pretrained(
             source.name, output_loading_info=True, **options, **source.options
         )
     shapes = source.adapter.shapes if source.adapter else {}
-    if missing := sorted(set(report["missing_keys"]) - set(map(base_name, shapes))):
+    lacking = set(report["missing_keys"])
+    if source.as_reward and HEAD_WEIGHT in lacking:
+        start_head(model)
+        lacking.remove(HEAD_WEIGHT)
+    if missing := sorted(lacking - set(map(base_name, shapes))):
         raise PrefrayError(
             f"{source.name} lacks {len(missing)} of the weights, such as {missing[0]}"
         )

@@ -41,7 +41,7 @@ def adapt(
         elif new:
             rank = new.rank or new.DEFAULT_RANK
             settings = peft.LoraConfig(
-                task_type="CAUSAL_LM",
+                task_type="SEQ_CLS" if source.as_reward else "CAUSAL_LM",
                 r=rank,
                 lora_alpha=new.alpha or 2 * rank,
                 target_modules=new.targets or "all-linear",
@@ -52,6 +52,8 @@ def adapt(
             for target in new.targets:  # peft is content if any one of them is there.
                 if not any(name.endswith(f".{target}") for name in layers):
                     raise PrefrayError(f"model.lora.targets: there is no layer named {target}")
+            for weight in (weight for weight in model.parameters() if weight.requires_grad):
+                weight.data = weight.data.float()  # peft leaves a reward head in the base's type.
             randomise(model, seed)
     freeze_towers(model.eval())
     if not any(weight.requires_grad for weight in model.parameters()):

@@ -15,6 +15,9 @@ from prefray.data.groups import Batch, Scores
 from prefray.errors import PrefrayError
 from prefray.losses import LOSSES, Comparison, LossFunction
 
+TOKEN_ERROR = 0.03
+"""What is allowed for bf16's error in a token's log-probability."""
+
 
 @dataclass(frozen=True)
 class Doubt:
@@ -30,7 +33,7 @@ class Doubt:
 
 @dataclass(frozen=True)
 class Guidance:
-    """What the driver knows of the labels' noise, for one batch."""
+    """What the driver tells the objective of one batch. All but `baseline` is about noise."""
 
     epsilon: float = 0.0
     offsets: NDArray[Any] | None = None
@@ -38,6 +41,8 @@ class Guidance:
     trust: NDArray[np.float64] | None = None
     """Multiplies each weight. A negative one reverses its label."""
     doubt: Doubt | None = None
+    baseline: float = 0.0
+    """The log-ratio above which KTO counts a reply as a gain."""
 
     def sets_aside(self, margins: NDArray[np.float32]) -> NDArray[np.bool_]:
         """The labels that keep less than half of their weight, or that are reversed."""
@@ -60,6 +65,7 @@ class Targets:
     """The scored tokens of each reply, and 0 where a ranking is padded."""
     labels: Tensor
     weights: Tensor
+    baseline: float
     offsets: Tensor
     """This and the fields below come from the noise model, and only pairwise losses read them."""
     thresholds: Tensor
@@ -79,7 +85,9 @@ class Targets:
             trust = column(guidance.trust)
             labels, weights = torch.where(trust < 0, 1 - labels, labels), weights * trust.abs()
         guided = column(guidance.offsets), column(doubt.thresholds if doubt else None)
-        return cls(scores, lengths, labels, weights, *guided, guidance.epsilon, doubt)
+        return cls(
+            scores, lengths, labels, weights, guidance.baseline, *guided, guidance.epsilon, doubt
+        )
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -100,26 +108,36 @@ class Objective(ABC):
     def terms(self, scores: Tensor, targets: Targets) -> Tensor:
         """Each example's weighted loss, which must not depend on the other examples."""
 
+    def total_weight(self, targets: Targets) -> Tensor:
+        return targets.weights.double().sum()
+
     def reduce(self, terms: Tensor, targets: Targets) -> tuple[float, float]:
         """The loss of a whole update, and what the gradient of `terms.sum()` is divided by."""
-        weight = targets.weights.double().sum()
+        weight = self.total_weight(targets)
         return (terms.double().sum() / weight).item(), weight.item()
 
     def metrics(self, scores: Tensor, targets: Targets) -> dict[str, float | None]:
         """More for the update's line in metrics.jsonl."""
         return {}
 
+    def is_below_rounding(self, scores: Tensor, targets: Targets) -> bool:
+        """For scores in bf16: whether what is measured is under three times their likely error."""
+        return False
+
 
 class PairObjective(Objective):
     """A loss of losses.py, or the user's own, with soft labels, doubt and the SFT term."""
 
-    def __init__(self, config: LossConfig, function: LossFunction | None = None) -> None:
-        self.config, self.loss = config, LOSSES[config.type]
+    def __init__(
+        self, config: LossConfig, function: LossFunction | None = None, of_rewards: bool = False
+    ) -> None:
+        """`of_rewards` says that the scores are a reward head's, and not log-probabilities."""
+        self.config, self.loss, self.of_rewards = config, LOSSES[config.type], of_rewards
         self.function, self.is_custom = function or self.loss.function, function is not None
 
     def compare(self, scores: Tensor, targets: Targets) -> Comparison:
         ratios = scores - targets.reference
-        if self.config.length_average or self.loss.reference_free:
+        if self.config.length_average or (self.loss.reference_free and not self.of_rewards):
             ratios = ratios / targets.lengths
         chosen, rejected = ratios.unbind(1)
         chosen_length, rejected_length = targets.lengths.unbind(1)
@@ -181,11 +199,18 @@ class PairObjective(Objective):
         comparison = self.compare(scores, targets)
         leanings = (targets.labels - 0.5).sign()
         right = (comparison.margin * leanings > 0)[leanings != 0]
+        logps = {
+            "logps/chosen": scores[:, 0].mean().item(),
+            "logps/rejected": scores[:, 1].mean().item(),
+        }
         return {
             "rewards/chosen": (comparison.beta * comparison.chosen).mean().item(),
             "rewards/rejected": (comparison.beta * comparison.rejected).mean().item(),
             "rewards/margins": comparison.margin.mean().item(),
             "rewards/accuracies": right.double().mean().item() if len(right) else None,
-            "logps/chosen": scores[:, 0].mean().item(),
-            "logps/rejected": scores[:, 1].mean().item(),
-        }
+        } | ({} if self.of_rewards else logps)
+
+    def is_below_rounding(self, scores: Tensor, targets: Targets) -> bool:
+        errors = TOKEN_ERROR * targets.lengths.sqrt() * torch.tensor([1, -1])
+        noise = self.compare(targets.reference + errors, targets).margin.norm()
+        return not self.of_rewards and bool(self.compare(scores, targets).margin.norm() < 3 * noise)

@@ -47,7 +47,8 @@ class Scorer(ABC):
     def __call__(self, groups: Sequence[Group]) -> Tensor:
         """One score for each reply, group after group."""
         if self.reward_head:
-            groups = [replace(g, replies=list(map(scored_at_its_end, g.replies))) for g in groups]
+            at_end = partial(scored_at_its_end, padding=self.model.config.pad_token_id)
+            groups = [replace(group, replies=list(map(at_end, group.replies))) for group in groups]
         lengths = [reply.length for group in groups for reply in group.replies]
         scores = self.token_scores(groups)
         owners = send([np.repeat(np.arange(len(lengths)), lengths)], self.device)
@@ -218,10 +219,13 @@ class LockstepScorer(PlainScorer):
         return super().packs(groups, 1, ranks)
 
 
-def scored_at_its_end(reply: Reply) -> Reply:
-    """A reward is read from the output at the last token, which predicts a further one."""
-    scored = np.arange(len(reply.ids) + 1) == len(reply.ids)
-    return Reply(np.append(reply.ids, reply.ids[-1]), scored)
+def scored_at_its_end(reply: Reply, padding: int | None) -> Reply:
+    """A reward is read from the output at the last token, which predicts a further one.
+
+    As in transformers, that is the last token that is not the model's padding.
+    """
+    end = len(np.trim_zeros(reply.ids != padding, "b"))
+    return Reply(np.append(reply.ids[:end], reply.ids[-1]), np.arange(end + 1) == end)
 
 
 def decoder_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:

@@ -29,6 +29,7 @@ from transformers.models.auto.modeling_auto import (
 
 from prefray.data.digest import file_digest, text_digest
 from prefray.errors import PrefrayError, explained
+from prefray.model.reward import reward_class, with_reward_head
 from prefray.model.towers import without_speech
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -52,6 +53,8 @@ class ModelSource:
     """Whether code that comes with the model may run."""
     adapter: "ModelSource | None" = None
     """A LoRA adapter on top of the model."""
+    as_reward: bool = False
+    """Whether it is loaded with a reward head, which is new unless the files have one."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -65,7 +68,8 @@ class ModelSource:
     @cached_property
     def stored_config(self) -> PreTrainedConfig:
         with explained(f"cannot read the configuration of {self.name}", Exception):
-            return AutoConfig.from_pretrained(self.name, **self.options)
+            config = AutoConfig.from_pretrained(self.name, **self.options)
+        return with_reward_head(config, self.tokenizer()) if self.as_reward else config
 
     def config(self) -> PreTrainedConfig:
         """With the size of the adapter's vocabulary. A model that cannot be trained is refused."""
@@ -106,6 +110,8 @@ class ModelSource:
                 f"the weights of {self.name} are quantised with {method}, and cannot be trained;"
                 " use the model that they were made from"
             )
+        if self.as_reward:
+            return reward_class(self.name, config, bool(self.adapter) or self.is_multimodal)
         if self.has_own_code:
             return AutoModelForCausalLM
         if config.model_type in CAUSAL:

@@ -12,12 +12,26 @@ from prefray.data.account import data_lines
 from prefray.report.describe import length_line
 
 SHOWN_CHARS = 400
+SIDE_NAMES = {
+    "pairs": {"chosen": "chosen", "rejected": "rejected"},
+    **{unit: {"chosen": "reply"} for unit in ("demonstrations", "thumbs")},
+    "prompts": {},
+}
 
 
 def show_check(result: dict[str, Any]) -> None:
+    for name, own in result.get("stages", {}).items():
+        print(f"\nStage {name}")
+        show_run(own)
+    if "stages" not in result:
+        show_run(result)
+
+
+def show_run(result: dict[str, Any]) -> None:
     out, data = Console(markup=False, highlight=False, emoji=False), result["data"]
-    has_replies = data["unit"] == "pairs"
-    for line in (*data_lines(data), *[length_line(data)] * has_replies):
+    names = SIDE_NAMES[data["unit"]]
+    has_replies = bool(names)
+    for line in (*data_lines(data), *[length_line(data)] * (len(names) == 2)):
         out.print(printable(line), soft_wrap=True)
 
     tokens = Table(
@@ -25,7 +39,7 @@ def show_check(result: dict[str, Any]) -> None:
     )
     for part, spread in data["tokens"].items():
         if has_replies or part == "prompt":
-            tokens.add_row(part, *(f"{value:,}" for value in spread.values()))
+            tokens.add_row(names.get(part, part), *(f"{value:,}" for value in spread.values()))
     out.print(tokens)
 
     marks = ", with scored text in «marks»" * has_replies
@@ -33,8 +47,8 @@ def show_check(result: dict[str, Any]) -> None:
     for pair in data["preview"]:
         out.print(f"\nRow {pair['row']}" + f", label {pair['label']:g}" * has_replies, style="bold")
         out.print(f"  prompt:   {shown(pair['prompt'])}", soft_wrap=True)
-        for side in ("chosen", "rejected") * has_replies:
-            text, at = Text(f"  {side + ':':9} "), 0
+        for side, name in names.items():
+            text, at = Text(f"  {name + ':':9} "), 0
             for start, end in pair["scored"][side]:
                 text.append(shown(pair[side][at:start]))
                 text.append(f"«{shown(pair[side][start:end])}»", style="green")

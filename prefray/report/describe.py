@@ -8,12 +8,12 @@ from prefray.model.score import ScoringPath
 from prefray.report.noise import noise_lines
 
 
-def setup_line(setup: dict[str, Any], plan: MemoryPlan) -> str:
+def setup_line(setup: dict[str, Any], plan: MemoryPlan, unit: str) -> str:
+    missing = setup["reference_pairs_to_score"]
     return (
         f"Training on the {'GPU' if setup['device'] == 'cuda' else 'CPU'} in {setup['precision']},"
-        f" on the {setup['paths']['trainer']} path, with {plan_words(plan)};"
-        f" {setup['reference_pairs_to_score']:,} pairs for a reference to score"
-    )
+        f" on the {setup['paths']['trainer']} path, with {plan_words(plan)}"
+    ) + f"; {missing:,} {unit} for a reference to score" * (unit == "pairs")
 
 
 def kernels_line(path: ScoringPath) -> str:
@@ -44,19 +44,18 @@ def plan_words(plan: MemoryPlan) -> str:
 def update_words(metrics: dict[str, Any]) -> str:
     if metrics["loss"] is None:
         return "no pairs"
-    words = f"loss {metrics['loss']:.4f}, margin {metrics['rewards/margins']:.3f}"
+    margin = metrics.get("rewards/margins")
+    words = f"loss {metrics['loss']:.4f}" + ("" if margin is None else f", margin {margin:.3f}")
     score = metrics.get("online/score")
     return words if score is None else f"{words}, score {score:.3f}"
 
 
-def eval_line(values: dict[str, Any], prefix: str = "") -> str:
+def eval_line(values: dict[str, Any], prefix: str = "", unit: str = "pairs") -> str:
     found = {k.removeprefix(prefix): v for k, v in values.items() if k.startswith(prefix)}
     parts = []
-    if "accuracy" in found:
-        parts.append(
-            f"accuracy {percent(found['accuracy'])} and loss {found['loss']:.4f}"
-            f" on {found['pairs']:,} held-out pairs"
-        )
+    if "loss" in found:
+        accuracy = f"accuracy {percent(found['accuracy'])} and " if "accuracy" in found else ""
+        parts.append(f"{accuracy}loss {found['loss']:.4f} on {found['pairs']:,} held-out {unit}")
     if found.get("below_rounding"):
         parts.append("the model has moved too little for bf16 to measure this")
     if "win_rate" in found:
@@ -78,8 +77,12 @@ def result_lines(summary: dict[str, Any]) -> Iterator[str]:
     if summary["stopped_early"]:
         yield f"A callback ended the run after update {summary['steps']:,}"
     if summary["eval"]:
-        yield f"At the end: {eval_line(summary['eval'])}"
-    yield from noise_lines(summary["noise"], length_line(summary.get("online", summary["data"])))
+        unit = summary["data"]["unit"].replace("prompts", "pairs")
+        yield f"At the end: {eval_line(summary['eval'], unit=unit)}"
+    if summary["noise"]:
+        yield from noise_lines(
+            summary["noise"], length_line(summary.get("online", summary["data"]))
+        )
 
 
 def percent(share: float | None) -> str:

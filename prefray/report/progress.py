@@ -17,8 +17,8 @@ SECONDS_BETWEEN_LINES = 10
 class Progress:
     """Shows how far a run is, and what happens on the way."""
 
-    def __init__(self, done: int, steps: int) -> None:
-        self.first, self.steps = done, steps
+    def __init__(self, done: int, steps: int, unit: str) -> None:
+        self.first, self.steps, self.unit = done, steps, unit
         self.plan: MemoryPlan | None = None
         self.bar = bars.Progress(
             bars.TextColumn("{task.description}"),
@@ -55,7 +55,7 @@ class Progress:
             say(f"Memory ran out, so update {step} was done again with {plan_words(plan)}")
         self.plan = plan
         if any(name.startswith("eval/") for name in metrics) and step < self.steps:
-            say(f"After update {step}: {eval_line(metrics, 'eval/')}")
+            say(f"After update {step}: {eval_line(metrics, 'eval/', self.unit)}")
 
     def track[T](self, title: str, items: Iterable[T], total: int) -> Iterator[T]:
         task = self.bar.add_task(title, total=total, news="")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from prefray.config import Config, load_config
 from prefray.console import say, status
 from prefray.data.account import data_lines
-from prefray.errors import NeedsChange, PrefrayError
+from prefray.errors import DifferentRun, NeedsChange, PrefrayError
 from prefray.errors.redact import MASK
 from prefray.rundir.identity import (
     as_before,
@@ -94,7 +94,8 @@ def refuse_another_run(output: Output, spec: RunSpec, found: dict[str, Any]) -> 
         return
     if before.needs_change and "command" not in changed:
         return output.start_over()
-    raise PrefrayError(
+    raise DifferentRun(
         f"the output {output.name} holds a different run: {'; '.join(changes)}."
-        " Undo that to resume it, or choose another output"
+        " Undo that to resume it, or choose another output",
+        "; ".join(changes),
     )

@@ -19,7 +19,7 @@ from prefray.errors import PrefrayError, explained
 from prefray.errors.redact import redact_tree
 from prefray.rundir import lock
 from prefray.rundir.ownership import LISTS, OwnedFiles
-from prefray.rundir.record import FORMAT, RECORD, SUMMARY, Record, read_record
+from prefray.rundir.record import FORMAT, RECORD, SUMMARY, Record, read_record, read_stages
 from prefray.storage import (
     fetched,
     flush,
@@ -36,6 +36,7 @@ __all__ = ["RECORD", "SUMMARY", "Output", "finite", "journals_of"]
 CONFIG = "config.yaml"
 METRICS, PAIRS, SAMPLES = JOURNALS = ("metrics.jsonl", "pairs.jsonl", "samples.jsonl")
 TRACKERS = ("tensorboard", "wandb")
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 class Output:
@@ -54,17 +55,20 @@ class Output:
         with self.writing():
             return {path.name for path in self.folder.iterdir()} if self.folder.exists() else set()
 
-    def refuse_if_unsafe(self) -> None:
+    def refuse_if_unsafe(self, marker: str = RECORD) -> None:
+        """The folder must be empty, or have the `marker` of this kind of work."""
         if isinstance(self.folder, Path) and "working_dir_files" in self.folder.resolve().parts:
             raise PrefrayError(
                 f"the output {self.name} is inside a Ray job's temporary working directory, and"
                 " would be lost with it; give an absolute path on shared storage, or an s3:// URL"
             )
-        if RECORD in (names := self.names()):
-            self.recorded()
-        elif names - {lock.NAME, partial_of(self.folder / RECORD).name}:
+        if marker in (names := self.names()):
+            with explained(f"cannot read the run in {self.name}", *UNREADABLE):
+                (read_record if marker == RECORD else read_stages)(self.folder)
+        elif names - {lock.NAME, partial_of(self.folder / marker).name}:
+            work = "run" if marker == RECORD else "stages"
             raise PrefrayError(
-                f"the output {self.name} is not empty, and holds no run; choose another"
+                f"the output {self.name} is not empty, and holds no {work}; choose another"
             )
 
     @contextmanager
@@ -82,7 +86,7 @@ class Output:
             finally:
                 with suppress(PrefrayError):  # A checkpoint has all that a resumed run needs.
                     self.sync()
-                    if RECORD not in before and not self.has_run():  # Leave no trace.
+                    if RECORD in self.names() - before and not self.has_run():  # Leave no trace.
                         for name in set(TRACKERS) - before:
                             remove(self.folder / name)
                         self.remove_record(*set(self.sizes()) - before)
@@ -94,8 +98,7 @@ class Output:
         return RECORD in names and bool(others or any(self.sizes().values()))
 
     def recorded(self) -> Record:
-        kinds = (OSError, ValueError, KeyError, TypeError, AttributeError)
-        with explained(f"cannot read the run in {self.name}", *kinds):
+        with explained(f"cannot read the run in {self.name}", *UNREADABLE):
             return read_record(self.folder)
 
     def record(self, config: Config, contents: dict[str, Any]) -> str:

@@ -101,9 +101,10 @@ class OwnedFiles:
             move(source, self.folder / path)
         write_whole(self.folder / LISTS / f"{name}.json", json.dumps(new, indent=2).encode())
 
-    def remove(self, name: str) -> None:
-        """For a result that is a single file."""
-        self.clear([name], digest_files, self.listed(name))
+    def remove(self, name: str, hasher: Hasher = digest_files) -> None:
+        listed = self.listed(name)
+        self.clear(list(listed) or [name], hasher, listed)
+        remove_if_empty(self.folder / name)
         (self.folder / LISTS / f"{name}.json").unlink(missing_ok=True)
         remove_if_empty(self.folder / LISTS)
 

@@ -10,6 +10,8 @@ from prefray.storage import Folder
 FORMAT = 2
 """Of run.json, and of each checkpoint's state.json."""
 RECORD, SUMMARY = "run.json", "summary.json"
+STAGES = "stages.json"
+"""In place of run.json, it marks an output whose folders are stages, and lists them."""
 CONTENTS = {
     "command": "the command",
     "updates": "the audit's number of updates",
@@ -48,6 +50,11 @@ def read_record(folder: Folder) -> Record:
     contents = from_format_1(stored["contents"]) if stored["format"] == 1 else stored["contents"]
     config, needs_change = load_config(stored["config"]), stored.get("needs_change", False)
     return Record(config, contents, stored.get("id"), stored["format"], needs_change)
+
+
+def read_stages(folder: Folder) -> list[str]:
+    refuse_newer_format(stored := json.loads((folder / STAGES).read_bytes()), folder)
+    return list(stored["stages"])
 
 
 def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from prefray.data.prepare import Input, Preparer, split_by_prompt
 from prefray.data.prompts import PromptPreparer
 from prefray.data.recognise import PROMPTS_ALONE
 from prefray.errors import PrefrayError
+from prefray.losses import Unit
 from prefray.spec.models import Models
 
 type Purpose = Literal["train", "eval"]
@@ -31,7 +32,7 @@ class DataReader:
     """Reads the sources of the `data` section, or rows from Python in their place.
 
     Given `reply_tokens`, a method reads prompts that leave room for so long a reply. Given None,
-    it reads pairs.
+    it reads the loss's `unit`.
     """
 
     def __init__(
@@ -39,10 +40,12 @@ class DataReader:
         config: DataConfig,
         models: Models,
         cache_dir: str | None,
+        unit: Unit,
         train_data: Any = None,
         eval_data: Any = None,
     ) -> None:
         self.config, self.models, self.cache = config, models, cache_folder(cache_dir)
+        self.unit = unit
         given = {"train": train_data, "eval": eval_data}
         self.rows = {
             k: list(rows) if isinstance(rows, Iterator) else rows for k, rows in given.items()
@@ -51,7 +54,9 @@ class DataReader:
 
     def preparer(self, reply_tokens: int | None) -> Preparer:
         common = (self.config, self.models.tokenizer, self.models.max_length, self.cache)
-        return PromptPreparer(*common, reply_tokens) if reply_tokens else Preparer(*common)
+        return (
+            PromptPreparer(*common, reply_tokens) if reply_tokens else Preparer(*common, self.unit)
+        )
 
     def read(self, purpose: Purpose, reply_tokens: int | None) -> Input:
         sources = getattr(self.config, purpose)
@@ -65,6 +70,11 @@ class DataReader:
             raise PrefrayError(
                 f"the data has the token id {largest}, and the model has only {size} embeddings;"
                 " use the model's own tokenizer, or resize its embeddings and save it"
+            )
+        if {0, -1} <= set(np.unique(read.pairs.column("label"))):
+            raise PrefrayError(
+                "the thumbs have both -1 and 0, so 0 could mean down or neither. Say which with"
+                " data.columns.votes={0: 0} or data.columns.votes={0: 0.5}"
             )
         return read.pairs, report
 
@@ -83,6 +93,8 @@ class DataReader:
             "eval_pairs": len(held_out or []),
             "eval_overlap": int(among(held_out, train).sum()) if held_out else 0,
         }
+        if self.unit == "thumbs":
+            report["thumbs_up"] = share_of_thumbs_up(train)
         return Splits(train, held_out, report)
 
     def again(self, held_out: PairSet, reply_tokens: int | None) -> PairSet:
@@ -94,6 +106,10 @@ class DataReader:
         """The pairs of held-out prompts, where their rows have replies."""
         has_replies = not all(form.startswith(PROMPTS_ALONE) for form in held_out.column("form"))
         return (self.again(held_out, None) or None) if has_replies else None
+
+
+def share_of_thumbs_up(thumbs: PairSet) -> float:
+    return float(np.average(thumbs.column("label") > 0.5, weights=thumbs.column("weight")))
 
 
 def among(pairs: PairSet, others: PairSet) -> NDArray[np.bool_]:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 
@@ -48,7 +48,7 @@ def locate_policy(config: Config) -> ModelSource:
             f"{model.name} is an adapter, which keeps its own rank, alpha and targets;"
             " remove them from model.lora"
         )
-    return policy
+    return replace(policy, as_reward=config.is_reward)
 
 
 def locate_reference(config: Config, policy: ModelSource) -> ModelSource | None:
@@ -62,6 +62,8 @@ def locate_reference(config: Config, policy: ModelSource) -> ModelSource | None:
 def policy_tokenizer(config: Config, policy: ModelSource) -> PreTrainedTokenizerBase:
     """The policy's own, with `model.chat_template` in place of its template."""
     tokenizer = policy.tokenizer()
+    if config.is_reward and not tokenizer.pad_token:
+        tokenizer.pad_token = tokenizer.eos_token
     if name := config.model.chat_template:
         with explained(f"cannot use {name} as model.chat_template", Exception):
             tokenizer.chat_template = chat_template(name, config.model.trust_remote_code)
@@ -115,10 +117,10 @@ def saved_model(
     """A hub id, a folder or a URL. None is the run's own model."""
     trusted, name = config.model.trust_remote_code, str(place or "")
     if name and "://" not in name:
-        yield locate(name, trusted=trusted)
+        yield replace(locate(name, trusted=trusted), as_reward=config.is_reward)
         return
     folder = folder_at(name) if name else folder_at(config.output) / "model"
     if not folder.exists():
         raise PrefrayError(f"there is no model at {folder}; train one, or name it with --model")
     with fetched(folder, "*") as local:
-        yield locate(str(local), trusted=trusted)
+        yield replace(locate(str(local), trusted=trusted), as_reward=config.is_reward)

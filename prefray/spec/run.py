@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from prefray.config import Config, load_config
+from prefray.config.stages import refuse_stages
 from prefray.data.groups import Indices
 from prefray.data.order import Mixture, Order, by_rows, row_edges
 from prefray.data.pairset import PairSet
@@ -67,6 +68,9 @@ class RunSpec:
         read = max(
             pairs.longest_sequence() for pairs in filter(None, [*self.trained_sets, self.eval])
         )
+        if self.config.loss.unit == "thumbs":  # Its KL estimate puts replies after other prompts.
+            sides = (self.train.column(f"{side}_length").max() for side in ("prompt", "chosen"))
+            read = max(read, min(self.models.max_length, int(sum(sides))))
         return max(read, self.generation.longest_sequence if self.generation else 0)
 
 
@@ -77,14 +81,16 @@ def prepare_run(
     judge: JudgeFunction | None = None,
 ) -> RunSpec:
     """Rows from Python take the place of the config's sources."""
+    refuse_stages(config)
     config = without_replaced_sources(config, train_data, eval_data)
     refuse_unused(config, train_data, eval_data, judge)
     models, online, seed = locate_models(config), config.online, config.seed
-    reader = DataReader(config.data, models, config.cache_dir, train_data, eval_data)
+    unit = config.loss.unit
+    reader = DataReader(config.data, models, config.cache_dir, unit, train_data, eval_data)
     train, held_out, report = reader.splits(seed, online.max_new_tokens if online else None)
     order = order_of(train, config)
     report["pairs_per_epoch"] = order.mixture.quotas
-    report["unit"] = "prompts" if online else "pairs"
+    report["unit"] = "prompts" if online else unit
     spec = RunSpec(config, models, train, held_out, order, report)
     if online:
         return as_online(spec, reader, judge)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from prefray.backends.base import PolicySpec
 from prefray.cluster.actor import gather
@@ -20,8 +20,9 @@ from prefray.config import RoleConfig
 from prefray.data.pairs import batch_of
 from prefray.errors import UpdateRefused
 from prefray.model.memory import MemoryPlan
-from prefray.model.objective import PairObjective
 from prefray.model.source import locate
+from prefray.spec.models import locate_policy
+from prefray.spec.objective import objective_of
 from prefray.workers import exact
 from prefray.workers.trainer import TrainerWorker
 from tests.helpers import (
@@ -80,8 +81,8 @@ def trainer(workers, config):
 
     def make(ranks, overrides="", precision="fp32", budget=30, recompute=False, loss=None):
         settings = config(f"trainer.workers={ranks or 1}", *overrides.split())
-        policy = PolicySpec.of(settings, locate(settings.model.name), precision, 1024)
-        arguments = policy, PairObjective(settings.loss, loss)
+        policy = PolicySpec.of(settings, locate_policy(settings), precision, 1024)
+        arguments = policy, objective_of(settings, loss)
         if not ranks:
             role = TrainerWorker(*arguments)
             return lambda method, *args: method(role, *args)
@@ -149,6 +150,31 @@ def test_a_group_may_span_ranks(trainer, tmp_path, backend, family):
     plain, sharded = trainer(0, start), trainer(2, f"{backend} {start}")
     for _ in range(2):
         assert sharded(*arguments).metrics == pytest.approx(plain(*arguments).metrics, rel=1e-3)
+
+
+@split_weights
+@pytest.mark.parametrize("loss", ["sft", "kto"])
+def test_single_replies_match_one_process(trainer, backend, loss):
+    pairs, labels = batch_of(PAIRS), np.arange(7) % 2.0
+    batch = replace(pairs, reply_numbers=pairs.reply_numbers[:, :1], labels=labels).take(range(7))
+    arguments = (TrainerWorker.step, batch, REFERENCE[:, :1], 1e-3)
+    plain, sharded = trainer(0, f"loss.type={loss}"), trainer(2, f"{backend} loss.type={loss}")
+    for _ in range(2):
+        assert sharded(*arguments).metrics == pytest.approx(plain(*arguments).metrics, rel=1e-4)
+
+
+@split_weights
+@pytest.mark.parametrize("lora", ["", LORA])
+def test_a_reward_model_matches_one_process_and_its_export(trainer, tmp_path, backend, lora):
+    settings = f"model.head=reward loss.type=ipo loss.beta=0.1 {lora}"
+    plain, sharded = trainer(0, settings), trainer(2, f"{backend} {settings}")
+    assert updates(sharded, 1e-3) == pytest.approx(updates(plain, 1e-3), rel=1e-3)
+    sharded(TrainerWorker.export, tmp_path / "out")
+    ids = torch.tensor(np.append(PAIRS[0].prompt, PAIRS[0].chosen.ids))[None].long()
+    reward = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")(ids).logits.item()
+    assert by_pair(partial(sharded, TrainerWorker.score), PAIRS)[0, 0] == pytest.approx(
+        reward, 1e-4
+    )
 
 
 @every_backend

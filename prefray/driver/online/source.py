@@ -16,6 +16,7 @@ from prefray.data.groups import Batch, Indices, Scores
 from prefray.data.pairs import batch_of
 from prefray.data.prompts import Prompt, prompt_at
 from prefray.driver.context import LoopContext
+from prefray.driver.online.refresh import ReferenceRefresher
 from prefray.driver.online.sampler import Sampler
 from prefray.driver.reference_scores import ScoredBatch
 from prefray.errors import PrefrayError
@@ -57,6 +58,7 @@ class OnlineSource:
     def __init__(self, context: LoopContext, config: OnlineConfig, sampler: Sampler) -> None:
         self.context, self.config, self.sampler, self.warned = context, config, sampler, False
         self.reference = context.actors.reference
+        self.refresher = ReferenceRefresher(context, config.refresh_reference or 0)
         self.judges_first = config.judge.type == "classifier" and bool(
             self.reference and self.reference.workers.shares_device_with(sampler.roles["judge"])
         )
@@ -72,7 +74,11 @@ class OnlineSource:
         upcoming = zip(itertools.count(done + 1), itertools.islice(spec.order, done, None), offline)
         in_progress: deque[PendingRollout] = deque()
         while True:
-            for step in itertools.islice(upcoming, 1 + self.staleness - len(in_progress)):
+            ahead = 1 + self.staleness
+            if every := self.config.refresh_reference:  # No batch is written across a refresh.
+                self.refresher.refresh()
+                ahead = min(ahead, every - self.context.state.step % every)
+            for step in itertools.islice(upcoming, ahead - len(in_progress)):
                 in_progress.append(self.launch(*step))
             self.pending = in_progress.popleft()
             rollout, batch, reference, _ = self.sampler.awaited(self.pending.scored)

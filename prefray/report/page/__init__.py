@@ -5,11 +5,13 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from prefray.errors import explained
+from prefray.errors.redact import redact
 from prefray.report.page import figures, words
 from prefray.report.page.findings import findings
 from prefray.report.page.headline import facts, tiles
 from prefray.report.page.read import Run, read_run
 from prefray.rundir.ownership import OwnedFiles
+from prefray.rundir.record import RECORD, STAGES, read_stages
 from prefray.storage import Folder, folder_at
 
 
@@ -23,11 +25,22 @@ def write_report(output: str) -> Folder:
     # An object store's client has errors of its own, such as for missing credentials.
     kinds = (OSError, ValueError, KeyError, TypeError) if isinstance(folder, Path) else (Exception,)
     with explained(f"cannot make a report of {output}", *kinds):
-        OwnedFiles(folder).write("report.html", render(read_run(folder)).encode())
+        OwnedFiles(folder).write("report.html", page_of(folder).encode())
     return folder / "report.html"
 
 
-def render(run: Run) -> str:
+def page_of(folder: Folder) -> str:
+    if not (folder / STAGES).exists():
+        run = read_run(folder)
+        return render(run.name, [run], {})
+    stages = {
+        name: read_run(folder / name) if (folder / name / RECORD).exists() else None
+        for name in read_stages(folder)
+    }
+    return render(redact(folder.name), list(filter(None, stages.values())), stages)
+
+
+def render(name: str, runs: list[Run], stages: dict[str, Run | None]) -> str:
     environment = Environment(
         loader=PackageLoader(__name__),
         autoescape=True,
@@ -37,7 +50,11 @@ def render(run: Run) -> str:
     )
     filters = (words.cut, words.interval, words.number, words.percent)
     environment.filters |= {function.__name__: function for function in filters}
-    page = environment.get_template("page.html").render(
-        run=run, facts=facts(run), tiles=tiles(run), findings=findings(run), figures=figures
-    )
+    environment.globals |= {
+        "facts": facts,
+        "tiles": tiles,
+        "findings": findings,
+        "figures": figures,
+    }
+    page = environment.get_template("page.html").render(name=name, runs=runs, stages=stages)
     return words.visible(page)

@@ -23,14 +23,18 @@ def training(run: Run) -> list[Chart]:
         Chart("Loss", measure, *both("loss", "loss")),
         Chart(
             "Accuracy",
-            "How often the model agrees with the label.",
+            "How often a thumbs-up outranks a thumbs-down."
+            if run.noun == "thumb"
+            else "How often the model agrees with the label.",
             *both("rewards/accuracies", "accuracy"),
             shares="y",
             rule=0.5,
         ),
         Chart(
             "Rewards",
-            f"Beta times a reply's {since}.",
+            "Beta times the head's output."
+            if run.config.is_reward
+            else f"Beta times a reply's {since}.",
             *curve(run.series("rewards/chosen"), "green", "chosen"),
             *curve(run.series("rewards/rejected"), "grey", "rejected"),
             rule=0,

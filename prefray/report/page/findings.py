@@ -134,7 +134,7 @@ def displacement(run: Run) -> Iterator[Finding]:
         first = 0  # The model starts as its own reference.
     lost = (first - last) / config.loss.beta
     averaged = config.loss.length_average or not config.uses_reference
-    if lost > (LOST_NATS_A_TOKEN if averaged else LOST_NATS):
+    if not config.is_reward and lost > (LOST_NATS_A_TOKEN if averaged else LOST_NATS):
         yield Finding(
             "Chosen replies lost probability.",
             f"They fell by {number(lost)} nats a {'token' if averaged else 'reply'}. Some fall is"

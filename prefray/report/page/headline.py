@@ -20,10 +20,10 @@ class Headline(NamedTuple):
 def facts(run: Run) -> Iterator[str]:
     config = run.config
     yield cut(redact(config.model.name), 100)
-    yield f"loss {config.loss.type}, beta {config.loss.beta:g}"
+    yield f"loss {config.loss.type}" + f", beta {config.loss.beta:g}" * (config.loss.type != "sft")
     yield f"learning rate {config.train.learning_rate:g}"
     if data := run.summary.get("data"):
-        yield counted(data["pairs"], "prompt" if config.online else "pair")
+        yield counted(data["pairs"], "prompt" if config.online else run.noun)
     if audit := run.summary.get("audit"):
         yield counted(audit["folds"], "fold")
     if last := run.last:
@@ -43,8 +43,13 @@ def quality(run: Run) -> Iterator[Headline]:
             "Win rate over the start", percent(found["win_rate"]), f"95%: {interval(rate)}"
         )
     if found.get("accuracy") is not None:
-        note = f"on {counted(found['pairs'], 'pair')}"
+        note = f"on {counted(found['pairs'], run.noun)}"
         yield Headline("Held-out accuracy", percent(found["accuracy"], 1), note)
+    elif "pairs" in found:
+        note = f"on {counted(found['pairs'], run.noun)}"
+        yield Headline("Held-out loss", number(found.get("loss")), note)
+    if run.config.loss.type == "sft" and (ends := run.ends("loss")):
+        yield Headline("Training loss", number(ends[1]), f"from {number(ends[0])} at the start")
     if audit := run.summary.get("audit"):
         yield Headline(
             "Agreement", percent(audit["agreement"], 1), "of held-out models with the labels"

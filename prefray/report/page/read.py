@@ -46,6 +46,19 @@ class Run:
     samples: list[Line]
 
     @property
+    def kind(self) -> str:
+        if self.is_audit:
+            return "label audit"
+        if self.config.is_reward:
+            return "reward model"
+        return "online run" if self.config.online else "training run"
+
+    @property
+    def noun(self) -> str:
+        """For one of its examples."""
+        return self.config.loss.unit.removesuffix("s")
+
+    @property
     def last(self) -> Line:
         return self.updates.rows[-1] if self.updates.rows else {}
 

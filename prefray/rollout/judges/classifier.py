@@ -20,6 +20,7 @@ from prefray.data.render import Renderer
 from prefray.errors import PrefrayError
 from prefray.model import lora
 from prefray.model.load import DTYPES, Precision, local_device, owned, read
+from prefray.model.reward import ENDS_WITH_EOS
 from prefray.model.source import ModelSource
 from prefray.rollout.engines.tune import tune
 
@@ -74,6 +75,10 @@ class ClassifierJudge:
             text = render.template(turns, render.quote(prompt.template_options), opened=False)
             return {"input_ids": encode.texts([text])[0][-self.limit :].tolist()}
         texts = [prompt.text + "\n\n" * prompt.chat + reply]
+        if getattr(self.shape, ENDS_WITH_EOS, False):
+            ids = self.tokenizer.encode(texts[0], split_special_tokens=True)
+            eos = [self.tokenizer.eos_token_id]
+            return {"input_ids": (ids if ids[-1:] == eos else ids + eos)[-self.limit :]}
         if prompt.chat and self.tokenizer.sep_token:
             texts = [prompt.text, reply]
         quoted = {"split_special_tokens": True, "return_attention_mask": False}
@@ -125,6 +130,13 @@ def classifier_config(model: ModelSource) -> PreTrainedConfig:
 def label_index(model: ModelSource, label: str | None) -> int | None:
     """Loads no model, so a wrong label shows before anything starts."""
     config = classifier_config(model)
+    has_head = model.adapter and any(re.fullmatch(HEAD, name) for name in model.adapter.shapes)
+    classes = config.architectures or ["Classification"]
+    if not (has_head or any(re.search("Classification|Reward", name) for name in classes)):
+        raise PrefrayError(
+            f"the judge {(model.adapter or model).name} is a {classes[0]}, and no classifier."
+            " Train one from it with model.head=reward, or serve it as a judge of type llm"
+        )
     if config.num_labels == 1:
         if label is not None:
             raise PrefrayError(f"judge.label has no effect: {model.name} has a single output")

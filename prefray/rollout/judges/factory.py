@@ -35,6 +35,8 @@ def judge_factory(config: JudgeConfig, function: JudgeFunction | None = None) ->
         return lambda _: FunctionJudge(code, config.options)
     if function is not None:
         raise PrefrayError(f"the config's judge of type {config.type} has no effect with judge=")
+    if config.stage:
+        raise PrefrayError("judge.stage has no effect without stages; set judge.name")
     if config.type == "classifier":
         model = locate(str(config.name))
         label_index(model, config.label)
