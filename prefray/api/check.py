@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from prefray.api.stages import refuse_arguments, rehearsed
+from prefray.api.stages import refuse_arguments, rehearse
 from prefray.cluster.connect import connected, has_cluster
 from prefray.cluster.nodes import this_machine
 from prefray.cluster.place import place
@@ -30,7 +30,7 @@ def check(
     """Return what `prefray check --json` prints. The arguments are those of `train`."""
     if (settings := load_config(config)).stages:
         refuse_arguments(train_data=train_data, eval_data=eval_data, judge=judge)
-        return {"stages": {name: planned(spec) for name, spec in rehearsed(stages_of(settings))}}
+        return {"stages": rehearse(stages_of(settings), planned)}
     return planned(prepare_run(settings, train_data, eval_data, judge))
 
 

@@ -1,10 +1,9 @@
 """Several runs in turn, each from the last one's policy, in folders of one output."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from prefray.config import Config, load_config
@@ -12,8 +11,9 @@ from prefray.config.stages import Stage, in_stage, stages_of
 from prefray.console import say, status
 from prefray.errors import DifferentRun, PrefrayError
 from prefray.report.page import write_report
+from prefray.rollout.judges.factory import judge_digest
 from prefray.rundir.output import SUMMARY, Output
-from prefray.rundir.record import FORMAT, STAGES
+from prefray.rundir.record import FORMAT, RECORD, STAGES
 from prefray.spec.run import RunSpec, prepare_run
 from prefray.storage import Folder, fetched, write_whole
 
@@ -27,23 +27,28 @@ def refuse_arguments(**given: object) -> None:
         )
 
 
-def rehearsed(stages: Sequence[Stage]) -> Iterator[tuple[str, RunSpec]]:
-    """Each stage's spec, with the first model for those that are yet to be trained."""
+def rehearse[T](stages: Sequence[Stage], inspect: Callable[[RunSpec], T]) -> dict[str, T]:
+    """Inspect each stage's spec, with the first model in place of those yet to be trained."""
     templates: dict[str | None, str | None] = {}
+    found = {}
     for stage in stages:
         with in_stage(stage.name):
             tree = stage.settings(None, {"type": "function"}).as_given()
             template = tree["model"].get("chat_template") or templates.get(stage.start)
             tree["model"]["chat_template"] = templates[stage.name] = template
             judge = (lambda prompts, replies: ()) if stage.judge else None
-            yield stage.name, prepare_run(load_config(tree), judge=judge)
+            found[stage.name] = inspect(prepare_run(load_config(tree), judge=judge))
+    return found
 
 
-def train_stages(config: Config, train: Train) -> tuple[dict[str, Any], Folder]:
+def train_stages(
+    config: Config, train: Train, vet: Callable[[RunSpec], None]
+) -> tuple[dict[str, Any], Folder]:
+    """`vet` raises if a stage could not start."""
     stages, output = stages_of(config), Output(config.output)
     output.refuse_if_unsafe(STAGES)
     with status("Checking every stage"):
-        list(rehearsed(stages))
+        rehearse(stages, vet)
     summaries: dict[str, Any] = {}
     with output.opened(), ExitStack() as downloads:
 
@@ -61,9 +66,7 @@ def train_stages(config: Config, train: Train) -> tuple[dict[str, Any], Folder]:
             say(f"Stage {number} of {len(stages)}: {stage.name}")
             with in_stage(stage.name):
                 settings = stage.settings(model_of(stage.start), {"name": model_of(stage.judge)})
-                if must_merge(stage, stages, output):
-                    settings = load_config(settings, ["model.lora.merge=true"])
-                summaries[stage.name] = train_anew_if_changed(settings, stage.name, output, train)
+                summaries[stage.name] = train_anew_if_changed(settings, stage, output, train)
         output.write(SUMMARY, {"stages": summaries})
     last = next((stage for stage in reversed(stages) if not stage.config.is_reward), stages[-1])
     say(f"All stages are finished. The model is in {last.config.output}/model")
@@ -71,20 +74,23 @@ def train_stages(config: Config, train: Train) -> tuple[dict[str, Any], Folder]:
     return {"stages": summaries}, output.folder / last.name / "model"
 
 
-def must_merge(stage: Stage, stages: Sequence[Stage], output: Output) -> bool:
-    """A later stage starts from a whole model, and an adapter's base must be a lasting folder."""
-    base_is_a_copy = stage.start and not isinstance(output.folder, Path)
-    is_built_on = any(later.start == stage.name for later in stages)
-    return bool(stage.config.model.lora and (is_built_on or base_is_a_copy))
-
-
 def train_anew_if_changed(
-    config: Config, name: str, output: Output, train: Train
+    config: Config, stage: Stage, output: Output, train: Train
 ) -> dict[str, Any]:
     try:
+        refuse_another_judge(config, stage)
         return train(config)[0]
     except DifferentRun as error:
         with output.writing():
-            place = output.written.back_up(name)
+            place = output.written.back_up(stage.name)
         say(f"The stage runs again, since {error.changes}. Its earlier run is now {place}")
     return train(config)[0]
+
+
+def refuse_another_judge(config: Config, stage: Stage) -> None:
+    """A run by itself may go on with a mended judge, but a stage must follow its reward model."""
+    output = Output(config.output)
+    if not (stage.judge and config.online and RECORD in output.names()):
+        return
+    if output.recorded().contents.get("judge") != judge_digest(config.online.judge, None):
+        raise DifferentRun("the judge has changed", "its judge has changed")

@@ -6,9 +6,13 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from prefray.api.check import planned
 from prefray.api.stages import refuse_arguments, train_stages
 from prefray.cluster.connect import has_cluster
-from prefray.config import ConfigLike, load_config, with_own_loss
+from prefray.cluster.nodes import this_machine
+from prefray.cluster.place import place
+from prefray.cluster.placement import role_needs
+from prefray.config import Config, ConfigLike, load_config, with_own_loss
 from prefray.console import say
 from prefray.driver.context import Callback
 from prefray.driver.exports import model_damage
@@ -67,10 +71,8 @@ def train(
         raise PrefrayError("callbacks should be a list of functions")
     if settings.stages:
         refuse_arguments(train_data=train_data, eval_data=eval_data, loss=loss, judge=judge)
-        return Result(*train_stages(settings, partial(train, callbacks=callbacks)))
-    # On a cluster it is the nodes that need it, and they say so themselves.
-    if settings.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
-        raise needs_extra("deepspeed", "trainer.backend: deepspeed")
+        return Result(*train_stages(settings, partial(train, callbacks=callbacks), refuse_unfit))
+    refuse_missing_backend(settings)
     prepare = partial(prepare_run, train_data=train_data, eval_data=eval_data, judge=judge)
     with open_run(settings, prepare, partial(contents, loss=loss)) as run:
         spec, output = run.spec, run.output
@@ -82,13 +84,27 @@ def train(
             supervisor = Supervisor(spec, output, loss, callbacks, started)
             identity = run.record()
             say("Starting Ray and loading the models")
-            place = (identity, output.folder, output.local, supervisor.state.step)
-            with tracking(spec.config, *place) as trackers:
+            where = (identity, output.folder, output.local, supervisor.state.step)
+            with tracking(spec.config, *where) as trackers:
                 supervisor.callbacks = [reopening(output), *trackers, *callbacks]
                 summary = supervisor.run(finish)
     say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
     say(f"The report is {write_report(output.name)}")
     return Result(summary, output.model)
+
+
+def refuse_missing_backend(config: Config) -> None:
+    """On a cluster it is the nodes that need it, and they say so themselves."""
+    if config.trainer.backend == "deepspeed" and not (has_cluster() or find_spec("deepspeed")):
+        raise needs_extra("deepspeed", "trainer.backend: deepspeed")
+
+
+def refuse_unfit(spec: RunSpec) -> None:
+    """What a run would otherwise find only as it starts its actors."""
+    refuse_missing_backend(spec.config)
+    if not has_cluster() and (shortfall := place(role_needs(spec.config), this_machine())[1]):
+        raise PrefrayError(shortfall)
+    planned(spec)
 
 
 def finished(output: Output, spec: RunSpec, opaque: bool) -> dict[str, Any] | None:

@@ -46,7 +46,11 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
         tree = copy.deepcopy(dict(source))
     else:
         tree = read(Path(source).expanduser())
+    stages = list(tree["stages"]) if isinstance(tree.get("stages"), dict) else []
     for override in [overrides] if isinstance(overrides, str) else overrides:
+        named = re.match(r"stages\.([^.=]*)\.", override)
+        if stages and named and named[1] not in stages:
+            raise PrefrayError(f"there is no stage {named[1]}; the config has {', '.join(stages)}")
         apply(override, tree)
     # A heading with nothing under it means that section's defaults.
     tree = {k: v for k, v in tree.items() if v is not None or k not in dict(sections(Config))}

@@ -5,8 +5,10 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from prefray.config.load import load_config
+from prefray.config.loss import OWN_SETTINGS
 from prefray.config.schema import Config
 from prefray.errors import PrefrayError, explained
+from prefray.losses import LOSSES
 
 
 class Stage(NamedTuple):
@@ -28,8 +30,10 @@ class Stage(NamedTuple):
         if start:
             tree["model"] |= {"name": start, "revision": None}
         if self.judge:
-            section = tree["online"] or tree["eval"]["win_rate"]
+            section = tree.get("online") or tree["eval"]["win_rate"]
             section["judge"] |= {"stage": None} | judge
+        if tree["model"].get("lora"):  # An adapter would depend on another stage's folder.
+            tree["model"]["lora"]["merge"] = True
         return load_config(tree)
 
 
@@ -54,8 +58,7 @@ def next_stage(base: Config, name: str, overrides: dict[str, Any], earlier: list
         raise PrefrayError(f"{min(own)} cannot be set for one stage")
     inherited = base.as_given()
     inherited.update(output=f"{base.output.rstrip('/')}/{name}", stages={})
-    for section in unused_sections(overrides):
-        del inherited[section]
+    leave_out_unused(inherited, merged(inherited, overrides))
     policy = next((stage for stage in reversed(earlier) if not stage.config.is_reward), None)
     if policy:
         start = policy.config.model
@@ -70,14 +73,21 @@ def next_stage(base: Config, name: str, overrides: dict[str, Any], earlier: list
     return stage
 
 
-def unused_sections(overrides: dict[str, Any]) -> list[str]:
-    """Those that the top of the file has for other stages, and that this one has no use for."""
-    match overrides:
-        case {"loss": {"type": "sft"}}:
-            return ["loss", "noise", "reference"]
-        case {"model": {"head": "reward"}} | {"loss": {"type": "simpo" | "orpo"}}:
-            return ["reference"]
-    return []
+def leave_out_unused(inherited: dict[str, Any], stage: dict[str, Any]) -> None:
+    """Remove what the top of the file has for other stages, and this one has no use for."""
+    match stage:
+        case {"loss": {"type": str(kind)}, "model": {"head": head}}:
+            formula, is_reward = LOSSES.get(kind := kind.lower()), head == "reward"
+        case _:
+            return  # It is no valid config, as loading it will say.
+    if not formula:
+        kept = ("type", *OWN_SETTINGS.get(kind, ()))
+        inherited["loss"] = {k: v for k, v in inherited["loss"].items() if k in kept}
+        del inherited["noise"]
+    for name in ("beta", "sft_weight", "length_average") if is_reward else ():
+        inherited["loss"].pop(name, None)
+    if is_reward or kind == "sft" or (formula and formula.reference_free):
+        del inherited["reference"]
 
 
 def merged(base: Any, overrides: Any) -> Any:

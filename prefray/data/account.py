@@ -30,8 +30,13 @@ REMEDIES = {
     "no scored token after cutting": LONGER_LIMIT,
     **dict.fromkeys([REWRITTEN, LEFT_OUT, "the chat template refuses it"], OTHER_TEMPLATE),
     "a demonstration": "set loss.type=sft, which trains on demonstrations",
-    **dict.fromkeys(
-        ["one reply with a thumb", "a thumbs-down"], "set loss.type=kto, which trains on thumbs"
+    "a demonstration with no thumb": (
+        "name the thumbs' column with data.columns.thumb, or set loss.type=sft for demonstrations"
+    ),
+    "one reply with a thumb": "set loss.type=kto, which trains on thumbs",
+    "a thumbs-down": (
+        "set loss.type=kto, which trains on thumbs, or map a label that is no thumb to 1 in"
+        " data.columns.votes"
     ),
     "no replies": (
         "name the replies' columns under data.columns (chosen and rejected, responses and"

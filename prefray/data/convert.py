@@ -10,6 +10,7 @@ import pyarrow as pa
 import xxhash
 
 from prefray.data.containers import BadFile
+from prefray.data.conversation import LEFT_OUT, REWRITTEN
 from prefray.data.fields import BadRow, checked_size, is_blank
 from prefray.data.messages import Message
 from prefray.data.parallel import parallel_map
@@ -59,6 +60,17 @@ def converted(name: str, recogniser: Recogniser, tokeniser: Tokeniser, rows: lis
 
     def tokenised(batch: list[Entry]) -> pa.RecordBatch:
         pairs = tokeniser([entry.preferences for entry in batch])
+        for index, (entry, (first, *_)) in enumerate(zip(batch, pairs, strict=True)):
+            found, failed = entry.preferences[0], isinstance(first, Unusable) and first.args[0]
+            if (
+                isinstance(found, Preference)
+                and failed in (LEFT_OUT, REWRITTEN)
+                and (others := recogniser.instead(found))
+            ):
+                batch[index], pairs[index] = (
+                    entry._replace(preferences=others),
+                    tokeniser([others])[0],
+                )
         return pa.RecordBatch.from_pylist(list(map(line, batch, pairs)), SCHEMA)
 
     return pa.Table.from_batches(map(tokenised, batched(entries())), SCHEMA)
@@ -128,13 +140,16 @@ def line(entry: Entry, tokenised: Sequence[Tokenised | Unusable]) -> dict[str, A
 
 
 def part_of(preference: Preference, side: str, piece: Piece) -> dict[str, Any]:
+    turns = getattr(preference, side)
+    if side == "prompt" and preference.is_single:  # Many conversations open with the same words.
+        turns = turns + preference.chosen[:-1]
     return {
         "ids": piece.ids,
         "unscored": (~piece.scored).nonzero()[0].astype(np.int32),
         "length": len(piece.ids),
         "cut": piece.cut,
         "text": written(preference, side),
-        "key": key(getattr(preference, side)),
+        "key": key(turns),
     }
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -151,9 +151,11 @@ def prompt_of(row: Row) -> Text | None:
     return text_or_messages(row["prompt"], "prompt") if "prompt" in row else None
 
 
-def conversation_in(row: Row) -> list[Message]:
+def conversation_in(
+    row: Row, columns: Sequence[str] = (*CONVERSATION_COLUMNS, "prompt")
+) -> list[Message]:
     """The row's whole conversation, if it has one in which the assistant speaks."""
-    for name in (*CONVERSATION_COLUMNS, "prompt"):
+    for name in columns:
         turns = text_or_messages(row.get(name), name)
         if isinstance(turns, list) and any(turn["role"] == "assistant" for turn in turns):
             return turns

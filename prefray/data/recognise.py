@@ -121,7 +121,7 @@ class Recogniser:
             held, others = what_it_holds(row), REPLY_COLUMNS & row.keys()
             if "prompt" in row and not (others if held == "no replies" else others - {"vote"}):
                 return PROMPTS_ALONE, [Unusable(held)]
-            raise what_is_missing(row, raw)
+            raise self.what_is_missing(row, raw)
         if form.read is openai:
             row["tools"] = fields.record(row["input"], "input").get("tools")
         return self.read_as(form, row, lost_nulls)
@@ -137,6 +137,20 @@ class Recogniser:
             candidates = (replace(each, remarks=(*each.remarks, remark)) for each in candidates)
         results = [self.complete(row, candidate) for candidate in candidates]
         return form.name, results or [Unusable("fewer than two replies")]
+
+    def what_is_missing(self, row: Row, given: Iterable[Any]) -> BadRow:
+        """The error for a row of no form. It names what the nearest mappable form lacks."""
+        forms = [form for form in FORMS if Columns.model_fields.keys() >= set(form.needs)]
+        nearest = max(forms, key=lambda form: len(row.keys() & set(form.needs)))
+        absent = [name for name in nearest.needs if name not in row]
+        keys = " and ".join(f"data.columns.{name}" for name in absent)
+        return BadRow(
+            f"it has no {' and no '.join(absent)}: {listing(given)}. Map a name with {keys}"
+        )
+
+    def instead(self, found: Preference) -> list[Preference]:
+        """What to try in place of a row's one example, if the chat template cannot write that."""
+        return []
 
     def refuse_twins(self, columns: Iterable[Any]) -> None:
         """Two columns of one name are ambiguous, unless they are of no use anyway."""
@@ -257,15 +271,6 @@ def what_it_holds(row: Row) -> str:
     if is_blank(row.get("completion")) and not conversation_in(row):
         return "no replies"
     return "a demonstration" if is_blank(row.get("thumb")) else "one reply with a thumb"
-
-
-def what_is_missing(row: Row, given: Iterable[Any]) -> BadRow:
-    """The error for a row of no form. It names what the nearest mappable form lacks."""
-    forms = [form for form in FORMS if Columns.model_fields.keys() >= set(form.needs)]
-    nearest = max(forms, key=lambda form: len(row.keys() & set(form.needs)))
-    absent = [name for name in nearest.needs if name not in row]
-    keys = " and ".join(f"data.columns.{name}" for name in absent)
-    return BadRow(f"it has no {' and no '.join(absent)}: {listing(given)}. Map a name with {keys}")
 
 
 def listing(names: Iterable[Any]) -> str:

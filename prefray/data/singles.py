@@ -1,8 +1,10 @@
 """Read rows as single replies: demonstrations to imitate, or replies with a thumb up or down."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 from prefray.config import Columns
 from prefray.data import fields
@@ -13,11 +15,14 @@ from prefray.data.forms import (
     Form,
     Row,
     conversation_in,
+    flagged,
     prompt_of,
+    scored,
+    voted,
 )
 from prefray.data.messages import text_or_messages
 from prefray.data.preference import Preference, Unusable
-from prefray.data.recognise import Recogniser
+from prefray.data.recognise import Recogniser, listing
 from prefray.losses import Unit
 
 UP = ("1", "+1", "+", "true", "t", "yes", "y", "up", "good", "positive", "pos", "like", "liked",
@@ -50,11 +55,20 @@ class SingleRecogniser(Recogniser):
         has_completion = all(name in row for name in COMPLETION.needs)
         if has_completion and "completion" in self.mapped:
             return COMPLETION
-        if form := super().find_form(row):
-            return form
-        if has_completion and not is_blank(row["completion"]):
-            return COMPLETION
+        form, turns = super().find_form(row), conversation_in(row, CONVERSATION_COLUMNS)
+        # Beside a whole conversation, an answer or a list of them is for checking it.
+        if turns and turns[-1]["role"] == "assistant" and (not form or form.read is scored):
+            return form if form and {"scores", "ranks"} & row.keys() else CONVERSATION
+        if form or (has_completion and not is_blank(row["completion"])):
+            return form or COMPLETION
         return CONVERSATION if conversation_in(row) else COMPLETION if has_completion else None
+
+    def what_is_missing(self, row: Row, given: Iterable[Any]) -> BadRow:
+        return BadRow(
+            f"it has neither messages nor a prompt and a completion: {listing(given)}. Name them"
+            " with data.columns.prompt and data.columns.completion; a conversation goes under"
+            " prompt. Plain text without a prompt cannot be trained on"
+        )
 
     def is_header(self, cells: list[str]) -> bool:
         has_conversations = any(plain_name(cell) in CONVERSATION_COLUMNS for cell in cells)
@@ -64,9 +78,20 @@ class SingleRecogniser(Recogniser):
         """None where the value is no known thumb. A blank is neither up nor down."""
         if isinstance(value := row.get("thumb"), list | dict):
             return None
-        name = DECORATION.sub("", plain_name(fields.text(value, "the thumb")))
-        own = {plain_name(key): label for key, label in self.columns.votes.items()}
-        return (THUMBS | {"": 0.5} | ({"_1": 0.0} if own else {}) | own).get(name)
+        return self.thumbs.get(thumb_name(fields.text(value, "the thumb")))
+
+    @cached_property
+    def thumbs(self) -> dict[str, float]:
+        """Where the user maps a scale of numbers, 1 and 0 are on that scale too."""
+        own = {thumb_name(value): label for value, label in self.columns.votes.items()}
+        known = THUMBS | {"_1": 0.0} if own else THUMBS
+        if any(name.isdigit() and int(name) > 1 for name in own):
+            known = {name: label for name, label in known.items() if not name[-1].isdigit()}
+        return known | {"": 0.5} | own
+
+
+def thumb_name(value: str) -> str:
+    return DECORATION.sub("", plain_name(value))
 
 
 class DemonstrationRecogniser(SingleRecogniser):
@@ -79,6 +104,8 @@ class DemonstrationRecogniser(SingleRecogniser):
         if not (pairs := [found for found in results if isinstance(found, Preference)]):
             return name, results[:1]
         if form not in (COMPLETION, CONVERSATION):
+            if form.read in (voted, flagged) and pairs[0].label == 0.5:  # Both may be bad.
+                return name, [Unusable("a tie")]
             best = unbeaten(pairs)
             return f"the chosen side of {name}", [single(best, 1.0)]
         is_judged = "thumb" in self.mapped or "completion" not in self.mapped
@@ -90,6 +117,16 @@ class DemonstrationRecogniser(SingleRecogniser):
             first = next(n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
             found = replace(found, prompt=turns[:first], chosen=turns[first:])
         return name, [single(found, 1.0)]
+
+    def instead(self, found: Preference) -> list[Preference]:
+        """Each of the assistant's turns after its own history, as the model would meet it."""
+        turns, remarks = found.chosen, (*found.remarks, "split into its turns")
+        spoken = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
+        return [
+            replace(found, prompt=found.prompt + turns[:n], chosen=[turns[n]], remarks=remarks)
+            for n in spoken
+            if len(spoken) > 1 and "weight" not in turns[n]
+        ]
 
 
 class ThumbRecogniser(SingleRecogniser):
@@ -109,7 +146,7 @@ class ThumbRecogniser(SingleRecogniser):
             sides = [single(best, 1.0), single(worst, 0.0)]
             return f"both sides of {name}", [*sides]
         if "thumb" not in row:
-            return name, [Unusable("a demonstration")]
+            return name, [Unusable("a demonstration with no thumb")]
         if (thumb := self.thumb(row)) is None:
             raise BadRow(
                 f"the thumb {row['thumb']!r:.40} is not a known one. In data.columns.votes, map"

@@ -35,9 +35,13 @@ def staged(model, tmp_path):
 
 
 def test_a_stage_has_the_rest_of_the_config_as_far_as_it_has_use_for_it(staged):
-    sft, reward, dpo, online = stages_of(staged("reference.workers=2", "stages.dpo.loss.beta=0.3"))
+    sft, reward, dpo, online = stages_of(
+        staged(
+            "reference.workers=2", "loss.beta=0.2", "loss.sft_weight=1", "stages.dpo.loss.beta=0.3"
+        )
+    )
     assert [stage.start for stage in (sft, reward, dpo, online)] == [None, "sft", "sft", "dpo"]
-    assert [stage.config.loss.beta for stage in (reward, dpo, online)] == [1, 0.3, 0.1]
+    assert [stage.config.loss.beta for stage in (reward, dpo, online)] == [1, 0.3, 0.2]
     assert (dpo.config.reference.workers, dpo.config.train.batch_size) == (2, 4)
     assert online.config.output.endswith("output/online")
 
@@ -50,6 +54,9 @@ def test_a_stage_has_the_rest_of_the_config_as_far_as_it_has_use_for_it(staged):
         ("stages.sft.loss.type=dpo", "stage sft: .*a demonstration.*loss.type=sft"),
         ("stages.online.online.judge.stage=dpo", "stage online: .*no earlier reward model"),
         ("stages.dpo.output=elsewhere", "stage dpo: output cannot be set"),
+        ("stages.dop.loss.beta=1", "there is no stage dop"),
+        ("stages.dpo.model.lora.targets=[nope]", "stage dpo: .*nope"),
+        ("stages.dpo.trainer.gpus=1", "stage dpo: .*GPU"),
         ("stages.backup={}", "stage backup: .*another name"),
     ],
 )
@@ -68,6 +75,12 @@ def test_check_covers_every_stage_and_other_commands_take_one(staged):
     for command in (prefray.evaluate, prefray.audit):
         with pytest.raises(prefray.PrefrayError, match=r"output/sft/config\.yaml"):
             command(staged())
+
+
+def test_a_reward_stage_may_judge_an_offline_stages_win_rate(staged):
+    judged = "stages.dpo.eval.win_rate.judge={type: classifier, stage: reward}"
+    found = prefray.check(staged(judged, "stages.dpo.data.eval_share=0.25"))
+    assert "judge" in found["stages"]["dpo"]["placement"]
 
 
 def test_a_folder_of_other_files_is_left_alone(staged, tmp_path):
@@ -95,7 +108,7 @@ def test_stages_build_on_each_other_resume_and_rerun_only_what_a_change_affects(
     assert "Not started" in write_report(str(output)).read_text()
     summary, model = run()
     assert steps == [2, 1, 2]
-    assert model == output / "online/model" and (model / "adapter_config.json").exists()
+    assert model == output / "online/model" and (model / "model.safetensors").exists()
     assert summary == json.loads((output / "summary.json").read_text())
     for name, start in [("reward", "sft"), ("dpo", "sft"), ("online", "dpo")]:
         recorded = prefray.load_config(output / name / "config.yaml")

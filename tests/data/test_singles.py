@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from prefray import PrefrayError
 from prefray.spec.run import prepare_run
-from tests.helpers import assistant, system, user
+from tests.helpers import CHATML, assistant, system, user
 
 Q, A = user("red?"), assistant("cat")
 CHAT = "<turn>user\nred?</s>\n<turn>assistant\n"
@@ -38,6 +38,7 @@ def read(config):
         {"prompt": [Q], "completion": [A]},
         {"instruction": "red?", "input": "", "output": "cat"},
         {"messages": [Q, A, user("Thanks")]},
+        {"messages": [Q, A], "answer": "7", "generations": ["a", "b"]},
         {"chosen": [Q, A], "rejected": [Q, assistant("")]},
     ],
 )
@@ -58,6 +59,20 @@ def test_all_of_the_assistants_turns_are_imitated_and_only_the_last_is_judged(re
     assert read("sft", [{"messages": turns}])[0][1] == "cat</s>\ndog</s>\n"
     assert read("kto", [{"messages": turns, "label": True}])[0][1] == "dog</s>\n"
     assert read("sft", [{"prompt": turns[:-1], "completion": turns[-1:]}])[0][1] == "dog</s>\n"
+
+
+def test_a_conversation_that_the_template_rewrites_is_split_into_its_turns(read, tmp_path):
+    last_thought = "{{ m.reasoning_content if loop.last }}{{ m.content }}"
+    (template := tmp_path / "t.jinja").write_text(CHATML.replace("{{ m.content }}", last_thought))
+    first, second = (assistant(said) | {"reasoning_content": "7 "} for said in ("cat", "dog"))
+    found = read("sft", [{"messages": [Q, first, Q, second]}], f"model.chat_template={template}")
+    assert [reply for _, reply, _ in found] == ["7 cat</s>\n", "7 dog</s>\n"]
+    assert found[1][0] == f"{CHAT}cat</s>\n{CHAT}"
+
+
+def test_conversations_that_open_alike_can_be_held_out(config):
+    rows = [{"messages": [Q, A, user(f"{n}?"), A]} for n in range(8)]
+    assert len(prepare_run(config("loss.type=sft", "data.eval_share=0.25"), rows).eval) == 2
 
 
 UP = [
@@ -101,6 +116,9 @@ def test_ambiguous_thumbs_need_a_mapping(read):
     assert [(prompt, up) for prompt, _, up in neutral] == [("0:", True), ("2:", False)]
     stars = read("kto", thumbs([1, 5], "rating"), "data.columns.votes={1: 0, 5: 1}")
     assert [up for *_, up in stars] == [False, True]
+    with pytest.raises(PrefrayError, match="the thumb 1 is not a known one"):
+        read("kto", thumbs([5, 1], "rating"), "data.columns.votes={5: 1, 2: 0}")
+    assert read("kto", thumbs(["❤️"]), "data.columns.votes={❤️: 1}")[0][2]
 
 
 @pytest.mark.parametrize("row", [PAIR, RANKED])
@@ -115,7 +133,8 @@ def test_a_pair_or_a_ranking_gives_a_thumb_each_way(read, row):
         ("orpo", {"prompt": "7", "completion": "cat"}, "a demonstration: 1.*loss.type=sft"),
         ("dpo", thumbs([True])[0], "one reply with a thumb: 1.*loss.type=kto"),
         ("sft", thumbs([False])[0], "a thumbs-down: 1.*loss.type=kto"),
-        ("kto", {"messages": [Q, A]}, "a demonstration: 1.*loss.type=sft"),
+        ("kto", {"messages": [Q, A]}, "a demonstration with no thumb: 1.*columns.thumb.*type=sft"),
+        ("sft", {"text": "red cat"}, "data.columns.completion.*Plain text"),
         ("sft", {"prompt": "7"}, "no replies: 1.*online"),
     ],
 )

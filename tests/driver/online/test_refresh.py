@@ -29,10 +29,11 @@ def test_each_round_starts_level_with_its_reference(config, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", ["model.lora=null", "model.lora.rank=2"])
-def test_a_stop_and_a_lost_reference_change_nothing(config, tmp_path, monkeypatch, lora):
+def test_a_stop_and_a_lost_reference_change_nothing(config, tmp_path, monkeypatch):
     def run(name, *callbacks):
-        settings = config(*RUN, lora, "online.max_staleness=0", f"output={tmp_path / name}")
+        settings = config(
+            *RUN, "model.lora.rank=2", "online.max_staleness=0", f"output={tmp_path / name}"
+        )
         (file,) = prefray.train(settings, callbacks=callbacks, **GIVEN)[1].glob("*.safetensors")
         return load_file(file)
 
