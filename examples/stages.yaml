@@ -23,7 +23,7 @@ stages:
   online:
     data: {train: runs/stages-data/prompts.jsonl}
     loss: {type: dpo}
-    train: {learning_rate: 1.0e-5, max_steps: 6}
+    train: {learning_rate: 4.0e-5, max_steps: 10}
     online:
       max_new_tokens: 10
       judge: {type: classifier, stage: reward}

@@ -13,7 +13,7 @@ def setup_line(setup: dict[str, Any], plan: MemoryPlan, unit: str) -> str:
     return (
         f"Training on the {'GPU' if setup['device'] == 'cuda' else 'CPU'} in {setup['precision']},"
         f" on the {setup['paths']['trainer']} path, with {plan_words(plan)}"
-    ) + f"; {missing:,} {unit} for a reference to score" * (unit == "pairs")
+    ) + f"; {missing:,} {unit} for a reference to score" * (unit == "pairs" and missing > 0)
 
 
 def kernels_line(path: ScoringPath) -> str:
