@@ -99,6 +99,17 @@ def test_a_job_runs_each_role_on_its_own_node_and_resumes_after_a_stop(job, tmp_
     assert [line["step"] for line in read_metrics(output)] == list(range(1, 601))
 
 
+def test_one_job_runs_all_stages(job, tmp_path):
+    output = tmp_path / "output"
+    stages = ("stages.first.loss.type=sft", "stages.second.model.head=reward")
+    done = job(
+        "submit", *submission(f"output={output}", "cache_dir=null", "train.max_steps=2", *stages)
+    )
+    assert done.returncode == 0, done.stdout
+    assert [len(read_metrics(output / stage)) for stage in ("first", "second")] == [2, 2]
+    assert str(output / "first/model") in (output / "second/config.yaml").read_text()
+
+
 def test_a_job_whose_output_would_be_lost_fails(job):
     failed = job("submit", *submission("output=runs/mine"))
     assert failed.returncode != 0
