@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from prefray.config import Config
-from prefray.config.load import sections
+from prefray.config.names import sections
 
 PAGE = Path(__file__).with_name("configuration.md")
 TABLE = re.compile(r"\| Key \| Default \| Meaning \|\n(\|.*\n)*")

@@ -2,6 +2,8 @@ import json
 import math
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,6 +84,10 @@ def test_each_loss_at_h_of_ten(folder, loss, expected):
     ("arguments", "message"),
     [
         ("train absent.yaml", "cannot read absent.yaml"),
+        ("train", "model.name is required; output is required"),
+        ("train --learning-rate 1e-5", "not --learning-rate (did you mean train.learning_rate?)"),
+        ("train --output_dir=out", "not --output_dir (did you mean output?)"),
+        ("init train.lr=1", "did you mean train.learning_rate?"),
         ("train run.yaml loss.betta=1", "did you mean loss.beta?"),
         ("train run.yaml data.train=[v2].jsonl", "no data file matches [v2].jsonl"),
         ("check run.yaml data.train=x[/bold].jsonl", "no data file matches x[/bold].jsonl"),
@@ -91,6 +97,36 @@ def test_bad_input_gives_one_message_and_a_failing_status(command, arguments, me
     status, out, err = command(*arguments.split())
     assert (status, out, err.count("Error")) == (1, "", 1)
     assert message in err
+
+
+def test_version(command):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert command("--version") == (0, f"prefray {project['version']}\n", "")
+
+
+def test_check_needs_no_file_and_no_output(command, model, folder):
+    settings = f"model.name={model}", "data.train=pairs.jsonl"
+    before = set(folder.iterdir())
+    status, out, _ = command("check", *settings, "--json")
+    assert (status, json.loads(out)["data"]["pairs"], set(folder.iterdir())) == (0, 6, before)
+
+
+@pytest.mark.parametrize("name", ["train", "audit"])
+def test_a_file_and_the_command_line_give_the_same_settings(command, folder, monkeypatch, name):
+    """Also where the file's name looks like a setting."""
+    given, settings = [], ("model.name=m", "data.train=a=b.jsonl", "output=out")
+    monkeypatch.setattr(prefray, name, given.append)
+    assert command("init", "./lr=1/run.yaml", *settings)[0] == 0
+    assert command(name, "lr=1/run.yaml")[0] == command(name, *settings)[0] == 0
+    assert given[0].model_dump() == given[1].model_dump()
+    assert (given[0].model.name, given[0].data.train[0].path) == ("m", "a=b.jsonl")
+
+
+def test_init_does_not_replace_a_file(command, folder):
+    assert command("init", "seed=1")[0] == 0
+    status, _, err = command("init", "seed=2")
+    assert (status, "File exists" in err) == (1, True)
+    assert prefray.load_config(folder / "prefray.yaml").seed == 1
 
 
 def test_no_message_or_traceback_shows_a_secret(command, monkeypatch):

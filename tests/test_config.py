@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from docs import generate
-from prefray import PrefrayError, load_config
+from prefray import Config, PrefrayError, load_config
+from prefray.config.names import OTHER_NAMES, keys, suggestion
+from prefray.config.starter import starter_config
 
 ROOT = Path(__file__).parents[1]
 BASE = {"output": "out", "model": {"name": "m"}, "data": {"train": "pairs.jsonl"}}
@@ -26,6 +28,10 @@ def from_text(tmp_path, text):
     [
         ("train.learning_rat=1", "did you mean train.learning_rate?"),
         ("learning_rate=1", "did you mean train.learning_rate?"),
+        ("train.lr=1", "did you mean train.learning_rate?"),
+        ("model.lora.r=8", "did you mean model.lora.rank?"),
+        ("num_train_epochs=2", "did you mean train.epochs?"),
+        ("cutoff_len=512", "did you mean data.max_length?"),
         ("data.train.splitt=x", "did you mean data.train.split?"),
         ("loss.type=dop", "loss.type should be one of auto, dpo, cdpo"),
         ("loss.type=cdpo loss.epsilon=0.5", "loss.epsilon should be at least 0 and below 0.5"),
@@ -157,3 +163,17 @@ def test_an_override_changes_one_place_of_a_yaml_anchor(tmp_path):
     (tmp_path / "run.yaml").write_text(text)
     config = load_config(tmp_path / "run.yaml", ["trainer.workers=3"])
     assert (config.trainer.workers, config.reference.workers) == (3, 2)
+
+
+def test_every_other_name_suggests_a_setting_that_exists():
+    assert set(OTHER_NAMES) <= set(keys(Config))
+    for ours, others in OTHER_NAMES.items():
+        assert {suggestion(other) for other in others.split()} == {f" (did you mean {ours}?)"}
+
+
+@given(st.text(min_size=1))
+def test_a_starter_config_reads_back_as_it_was_given(tmp_path_factory, name):
+    override = f"model.name={yaml.safe_dump(name, default_style='"', width=float('inf')).strip()}"
+    text = starter_config([override, "train.max_grad_norm=null"])
+    config = from_text(tmp_path_factory.getbasetemp(), text)
+    assert (config.model.name, config.train.max_grad_norm) == (name, None)

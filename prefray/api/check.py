@@ -9,7 +9,8 @@ from prefray.cluster.connect import connected, has_cluster
 from prefray.cluster.nodes import this_machine
 from prefray.cluster.place import place
 from prefray.cluster.placement import Placement, role_needs
-from prefray.config import ConfigLike, load_config
+from prefray.config import ConfigLike
+from prefray.config.load import load_to_check
 from prefray.config.stages import stages_of
 from prefray.console import say
 from prefray.model import lora
@@ -28,7 +29,7 @@ def check(
     judge: JudgeFunction | None = None,
 ) -> dict[str, Any]:
     """Return what `prefray check --json` prints. The arguments are those of `train`."""
-    if (settings := load_config(config)).stages:
+    if (settings := load_to_check(config)).stages:
         refuse_arguments(train_data=train_data, eval_data=eval_data, judge=judge)
         return {"stages": rehearse(stages_of(settings), planned)}
     return planned(prepare_run(settings, train_data, eval_data, judge))

@@ -5,10 +5,12 @@ A command reads its config before it touches the API, so that a mistake shows be
 
 import sys
 import traceback
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
-from prefray.commands import audit, check, evaluate, report, train
+from prefray.commands import audit, check, evaluate, init, report, train
 from prefray.console import say
 from prefray.errors import PrefrayError
 
@@ -18,11 +20,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("train")(train.run)
-app.command("check")(check.run)
-app.command("audit")(audit.run)
-app.command("eval")(evaluate.run)
+OWN_ERRORS = {"ignore_unknown_options": True}
+"""So that another tool's `--learning_rate` gets the name of our setting as a suggestion."""
+app.command("init", context_settings=OWN_ERRORS)(init.run)
+app.command("train", context_settings=OWN_ERRORS)(train.run)
+app.command("check", context_settings=OWN_ERRORS)(check.run)
+app.command("audit", context_settings=OWN_ERRORS)(audit.run)
+app.command("eval", context_settings=OWN_ERRORS)(evaluate.run)
 app.command("report")(report.run)
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if show_version:
+        print(f"prefray {version('prefray')}")
+        raise typer.Exit
 
 
 def main() -> None:

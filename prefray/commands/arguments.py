@@ -1,12 +1,29 @@
 """The arguments that several commands take."""
 
+import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file of settings.")]
-Overrides = Annotated[
+from prefray.config import ConfigLike
+
+Settings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Settings that win over the file's."),
+    typer.Argument(
+        metavar="CONFIG KEY=VALUE",
+        help="A YAML file of settings, and settings that win over the file's.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def is_override(argument: str) -> bool:
+    """A file's own name may hold an equals sign, as in a sweep's `lr=1e-5/config.yaml`."""
+    return bool(re.match(r"-|[\w.-]+=", argument)) and not Path(argument).is_file()
+
+
+def file_and_overrides(arguments: list[str] | None) -> tuple[ConfigLike, list[str]]:
+    if arguments and not is_override(arguments[0]):
+        return arguments[0], arguments[1:]
+    return {}, arguments or []

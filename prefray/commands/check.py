@@ -3,14 +3,14 @@
 import json
 
 import prefray
-from prefray.commands.arguments import AsJson, ConfigFile, Overrides
-from prefray.config import load_config
+from prefray.commands.arguments import AsJson, Settings, file_and_overrides
+from prefray.config.load import load_to_check
 from prefray.errors.redact import redact_tree
 
 
-def run(config: ConfigFile, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def run(arguments: Settings = None, as_json: AsJson = False) -> None:
     """Check the config, the data and the placement, without loading weights."""
-    settings = load_config(config, overrides or ())
+    settings = load_to_check(*file_and_overrides(arguments))
     result = prefray.check(settings)
     if as_json:
         print(json.dumps(redact_tree(result)))

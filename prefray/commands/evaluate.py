@@ -6,13 +6,12 @@ from typing import Annotated
 import typer
 
 import prefray
-from prefray.commands.arguments import AsJson, ConfigFile, Overrides
+from prefray.commands.arguments import AsJson, Settings, file_and_overrides
 from prefray.config import load_config
 
 
 def run(
-    config: ConfigFile,
-    overrides: Overrides = None,
+    arguments: Settings = None,
     model: Annotated[
         str | None,
         typer.Option(help="A folder or hub id to evaluate, in place of the run's model."),
@@ -20,7 +19,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Measure a saved model on held-out pairs, and its win rate over the starting model."""
-    settings = load_config(config, overrides or ())
+    settings = load_config(*file_and_overrides(arguments))
     result = prefray.evaluate(settings, model=model)
     from prefray.report.describe import eval_line
     from prefray.rundir.output import finite

@@ -1,16 +1,16 @@
 """From a file, a dict and `key=value` overrides to a valid `Config`, or one clear message."""
 
 import copy
-import difflib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
+from prefray.config.names import sections, suggestion
 from prefray.config.schema import Config
 from prefray.errors import PrefrayError, explained
 from prefray.losses import LOSSES, LossFunction
@@ -40,6 +40,15 @@ Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), None
 
 
 def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
+    return validated(overridden(source, overrides))
+
+
+def load_to_check(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
+    """A check writes nothing, so it needs no `output`."""
+    return validated({"output": "output"} | overridden(source, overrides))
+
+
+def overridden(source: ConfigLike, overrides: Sequence[str]) -> dict[str, Any]:
     if isinstance(source, Config):
         tree = source.as_given()
     elif isinstance(source, Mapping):
@@ -53,7 +62,10 @@ def load_config(source: ConfigLike, overrides: Sequence[str] = ()) -> Config:
             raise PrefrayError(f"there is no stage {named[1]}; the config has {', '.join(stages)}")
         apply(override, tree)
     # A heading with nothing under it means that section's defaults.
-    tree = {k: v for k, v in tree.items() if v is not None or k not in dict(sections(Config))}
+    return {k: v for k, v in tree.items() if v is not None or k not in dict(sections(Config))}
+
+
+def validated(tree: dict[str, Any]) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
@@ -90,8 +102,9 @@ def read(path: Path) -> dict[str, Any]:
 
 def apply(override: str, tree: dict[str, Any]) -> None:
     key, equals, text = override.partition("=")
-    if not equals:
-        raise PrefrayError(f"an override looks like train.epochs=2, not {override}")
+    if not equals or key.startswith("-"):
+        meant = suggestion(key.lstrip("-").replace("-", "_")) if key.startswith("-") else ""
+        raise PrefrayError(f"an override looks like train.epochs=2, not {key}{meant}")
     *parents, leaf = key.strip().split(".")
     for parent in parents:
         below = tree.get(parent) or {}
@@ -122,24 +135,3 @@ def describe(problem: Mapping[str, Any]) -> str:
         key, message = "loss.epsilon", "should be auto or a number"
     value = problem["input"]
     return f"{key} {message}" + ("" if isinstance(value, dict | list) else f" (got {value})")
-
-
-def suggestion(key: str) -> str:
-    """The nearest setting, also when the name is right and the section wrong."""
-    known = list(keys(Config))
-    same_name = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
-    nearest = difflib.get_close_matches(key, same_name or known, 1, 0 if same_name else 0.6)
-    return f" (did you mean {nearest[0]}?)" if nearest else ""
-
-
-def keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
-    yield from (prefix + name for name in section.model_fields)
-    for name, below in sections(section):
-        yield from keys(below, f"{prefix}{name}.")
-
-
-def sections(section: type[BaseModel]) -> Iterator[tuple[str, type[BaseModel]]]:
-    for name, field in section.model_fields.items():
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield name, kind
