@@ -1,3 +1,5 @@
+import shutil
+
 import peft
 import pytest
 import torch
@@ -89,6 +91,10 @@ def test_an_adapter_judges_with_its_own_layers_and_head(tmp_path, base, labels):
         assert scores == pytest.approx(expected.tolist(), abs=bound)
 
 
-def test_a_model_with_no_trained_head_is_refused(model):
+def test_a_model_with_no_trained_head_is_refused(model, tmp_path):
+    """Even if its config says that it is a classifier."""
+    model = shutil.copytree(model, tmp_path / "model")
+    config = model / "config.json"
+    config.write_text(config.read_text().replace("ForCausalLM", "ForSequenceClassification"))
     with pytest.raises(PrefrayError, match=r"lacks 1 of the weights, such as score\.weight"):
         judge(model, label="1")
