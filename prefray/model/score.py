@@ -19,6 +19,7 @@ from prefray.data.groups import Group, Ids, Reply, shared_length
 from prefray.model.attention import last_attention
 from prefray.model.compile import Compiler
 from prefray.model.head import TargetLogps, fusable_target_logps, split
+from prefray.model.layer_norm import widen_layer_norms
 from prefray.model.pack import pack, send, spread
 
 HEAD_CHUNK = {"cpu": 2048, "cuda": 4096}
@@ -43,6 +44,8 @@ class Scorer(ABC):
         self.chunk = HEAD_CHUNK[self.device.type]
         self.recomputes = False
         self.reward_head: nn.Module | None = getattr(model, "score", None)
+        if self.device.type == "cpu":
+            widen_layer_norms(model)
 
     def __call__(self, groups: Sequence[Group]) -> Tensor:
         """One score for each reply, group after group."""
