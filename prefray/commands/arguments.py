@@ -23,7 +23,12 @@ def is_override(argument: str) -> bool:
     return bool(re.match(r"-|[\w.-]+=", argument)) and not Path(argument).is_file()
 
 
-def file_and_overrides(arguments: list[str] | None) -> tuple[ConfigLike, list[str]]:
+def file_and_overrides(arguments: list[str] | None) -> tuple[str | None, list[str]]:
     if arguments and not is_override(arguments[0]):
         return arguments[0], arguments[1:]
-    return {}, arguments or []
+    return None, arguments or []
+
+
+def config_and_overrides(arguments: list[str] | None) -> tuple[ConfigLike, list[str]]:
+    file, overrides = file_and_overrides(arguments)
+    return {} if file is None else file, overrides

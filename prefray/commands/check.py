@@ -3,14 +3,14 @@
 import json
 
 import prefray
-from prefray.commands.arguments import AsJson, Settings, file_and_overrides
+from prefray.commands.arguments import AsJson, Settings, config_and_overrides
 from prefray.config.load import load_to_check
 from prefray.errors.redact import redact_tree
 
 
 def run(arguments: Settings = None, as_json: AsJson = False) -> None:
     """Check the config, the data and the placement, without loading weights."""
-    settings = load_to_check(*file_and_overrides(arguments))
+    settings = load_to_check(*config_and_overrides(arguments))
     result = prefray.check(settings)
     if as_json:
         print(json.dumps(redact_tree(result)))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import prefray
-from prefray.commands.arguments import AsJson, Settings, file_and_overrides
+from prefray.commands.arguments import AsJson, Settings, config_and_overrides
 from prefray.config import load_config
 
 
@@ -19,7 +19,7 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Measure a saved model on held-out pairs, and its win rate over the starting model."""
-    settings = load_config(*file_and_overrides(arguments))
+    settings = load_config(*config_and_overrides(arguments))
     result = prefray.evaluate(settings, model=model)
     from prefray.report.describe import eval_line
     from prefray.rundir.output import finite

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from prefray.commands.arguments import is_override
+from prefray.commands.arguments import file_and_overrides
 from prefray.config.starter import starter_config
 from prefray.console import say
 from prefray.errors import explained
@@ -22,9 +22,9 @@ def run(
     ] = None,
 ) -> None:
     """Write a short config to start from."""
-    overrides = list(arguments or ())
-    name = overrides.pop(0) if overrides and not is_override(overrides[0]) else "prefray.yaml"
-    text, path = starter_config(overrides), Path(name).expanduser()
+    name, overrides = file_and_overrides(arguments)
+    path = Path("prefray.yaml" if name is None else name).expanduser()
+    text = starter_config(overrides)
     with explained(f"cannot write {path}", OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:

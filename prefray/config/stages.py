@@ -1,7 +1,6 @@
 """The `stages` section: one config for each of several runs that build on each other."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from prefray.config.load import load_config
@@ -37,10 +36,8 @@ class Stage(NamedTuple):
         return load_config(tree)
 
 
-@contextmanager
-def in_stage(name: str) -> Iterator[None]:
-    with explained(f"stage {name}", PrefrayError):
-        yield
+def in_stage(name: str) -> AbstractContextManager[None]:
+    return explained(f"stage {name}", PrefrayError)
 
 
 def stages_of(config: Config) -> list[Stage]:

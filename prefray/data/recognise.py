@@ -25,6 +25,9 @@ from prefray.data.padding import Padded, unpadded
 from prefray.data.preference import Preference, Text, Unusable, as_turns, preference
 
 # Other names for prefray's columns. Where a row has several, the earlier wins.
+type Reading = tuple[str, list[Preference | Unusable]]
+"""The name of a row's form, and what the row gives."""
+
 ALIASES = {
     "prompt": ["conversations", "instruction", "question", "query", "context", "input", "messages"],
     "system": ["system_prompt"],
@@ -101,7 +104,7 @@ class Recogniser:
                 result[ours] = result[alias]
         return result
 
-    def read(self, raw: Mapping[str, Any]) -> tuple[str, list[Preference | Unusable]]:
+    def read(self, raw: Mapping[str, Any]) -> Reading:
         """The name of the row's form, and each preference in it or why that is unusable."""
         given = {plain_name(name): value for name, value in raw.items()}
         if len(given) < len(raw):
@@ -126,9 +129,7 @@ class Recogniser:
             row["tools"] = fields.record(row["input"], "input").get("tools")
         return self.read_as(form, row, lost_nulls)
 
-    def read_as(
-        self, form: Form, row: Row, lost_nulls: bool
-    ) -> tuple[str, list[Preference | Unusable]]:
+    def read_as(self, form: Form, row: Row, lost_nulls: bool) -> Reading:
         candidates = form.read(row, self.columns)
         if form.read in (voted, flagged, scored):
             candidates = (unless_contradicted(each, row) for each in candidates)

@@ -1,6 +1,7 @@
 """Read rows as single replies: demonstrations to imitate, or replies with a thumb up or down."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -22,7 +23,7 @@ from prefray.data.forms import (
 )
 from prefray.data.messages import text_or_messages
 from prefray.data.preference import Preference, Unusable
-from prefray.data.recognise import Recogniser, listing
+from prefray.data.recognise import Reading, Recogniser, listing
 from prefray.losses import Unit
 
 UP = ("1", "+1", "+", "true", "t", "yes", "y", "up", "good", "positive", "pos", "like", "liked",
@@ -48,7 +49,7 @@ COMPLETION = Form("prompt and completion", ("prompt", "completion"), completion)
 CONVERSATION = Form("conversations", (), conversation)
 
 
-class SingleRecogniser(Recogniser):
+class SingleRecogniser(Recogniser, ABC):
     """Reads a row's one reply as a pair of it with itself, so that all rules of pairs apply."""
 
     def find_form(self, row: Row) -> Form | None:
@@ -62,6 +63,22 @@ class SingleRecogniser(Recogniser):
         if form or (has_completion and not is_blank(row["completion"])):
             return form or COMPLETION
         return CONVERSATION if conversation_in(row) else COMPLETION if has_completion else None
+
+    def read_as(self, form: Form, row: Row, lost_nulls: bool) -> Reading:
+        name, results = super().read_as(form, row, lost_nulls)
+        if not (pairs := [found for found in results if isinstance(found, Preference)]):
+            return name, results[:1]
+        if form in (COMPLETION, CONVERSATION):
+            return self.of_one(name, form, row, pairs[0])
+        return self.of_several(name, form, pairs)
+
+    @abstractmethod
+    def of_one(self, name: str, form: Form, row: Row, found: Preference) -> Reading:
+        """For a row with one reply."""
+
+    @abstractmethod
+    def of_several(self, name: str, form: Form, pairs: list[Preference]) -> Reading:
+        """For a row that compares replies."""
 
     def what_is_missing(self, row: Row, given: Iterable[Any]) -> BadRow:
         return BadRow(
@@ -97,21 +114,15 @@ def thumb_name(value: str) -> str:
 class DemonstrationRecogniser(SingleRecogniser):
     """Gives one reply to imitate from each row: its only one, or the best of several."""
 
-    def read_as(
-        self, form: Form, row: Row, lost_nulls: bool
-    ) -> tuple[str, list[Preference | Unusable]]:
-        name, results = super().read_as(form, row, lost_nulls)
-        if not (pairs := [found for found in results if isinstance(found, Preference)]):
-            return name, results[:1]
-        if form not in (COMPLETION, CONVERSATION):
-            if form.read in (voted, flagged) and pairs[0].label == 0.5:  # Both may be bad.
-                return name, [Unusable("a tie")]
-            best = unbeaten(pairs)
-            return f"the chosen side of {name}", [single(best, 1.0)]
+    def of_several(self, name: str, form: Form, pairs: list[Preference]) -> Reading:
+        if form.read in (voted, flagged) and pairs[0].label == 0.5:  # Both may be bad.
+            return name, [Unusable("a tie")]
+        return f"the chosen side of {name}", [single(unbeaten(pairs), 1.0)]
+
+    def of_one(self, name: str, form: Form, row: Row, found: Preference) -> Reading:
         is_judged = "thumb" in self.mapped or "completion" not in self.mapped
         if is_judged and (thumb := self.thumb(row)) is not None and thumb < 0.5:
             return name, [Unusable("a thumbs-down")]
-        (found,) = pairs
         if form is CONVERSATION:  # Every turn of the assistant's is scored, and not the last alone.
             turns = found.prompt + found.chosen
             first = next(n for n, turn in enumerate(turns) if n and turn["role"] == "assistant")
@@ -132,19 +143,13 @@ class DemonstrationRecogniser(SingleRecogniser):
 class ThumbRecogniser(SingleRecogniser):
     """Gives a reply with its thumb. A pair or a ranking gives its best up and its worst down."""
 
-    def read_as(
-        self, form: Form, row: Row, lost_nulls: bool
-    ) -> tuple[str, list[Preference | Unusable]]:
-        name, results = super().read_as(form, row, lost_nulls)
-        if not (pairs := [found for found in results if isinstance(found, Preference)]):
-            return name, results[:1]
-        if form not in (COMPLETION, CONVERSATION):
-            if not (pairs := [p for p in pairs if p.label > 0.5 and p.chosen != p.rejected]):
-                return name, [Unusable("a tie")]
-            best = unbeaten(pairs)
-            worst = unbeaten([replace(p, chosen=p.rejected, rejected=p.chosen) for p in pairs])
-            sides = [single(best, 1.0), single(worst, 0.0)]
-            return f"both sides of {name}", [*sides]
+    def of_several(self, name: str, form: Form, pairs: list[Preference]) -> Reading:
+        if not (pairs := [p for p in pairs if p.label > 0.5 and p.chosen != p.rejected]):
+            return name, [Unusable("a tie")]
+        worst = unbeaten([replace(p, chosen=p.rejected, rejected=p.chosen) for p in pairs])
+        return f"both sides of {name}", [single(unbeaten(pairs), 1.0), single(worst, 0.0)]
+
+    def of_one(self, name: str, form: Form, row: Row, found: Preference) -> Reading:
         if "thumb" not in row:
             return name, [Unusable("a demonstration with no thumb")]
         if (thumb := self.thumb(row)) is None:
@@ -152,7 +157,7 @@ class ThumbRecogniser(SingleRecogniser):
                 f"the thumb {row['thumb']!r:.40} is not a known one. In data.columns.votes, map"
                 " each value to 1 for up, 0 for down or 0.5 for neither, such as {5: 1, 1: 0}"
             )
-        found = single(pairs[0], thumb)
+        found = single(found, thumb)
         return f"{name} with thumbs", [Unusable("no thumb") if thumb == 0.5 else found]
 
 
