@@ -1,4 +1,4 @@
-# A 70B model on four nodes with eight 80 GB GPUs each. Not yet run: docs/cluster.md has the arithmetic.
+# A 70B model on four nodes with eight 80 GB GPUs each. Not yet run: `prefray plan` gives its memory.
 output: s3://my-bucket/runs/70b
 model:
   name: allenai/Llama-3.1-Tulu-3-70B-SFT
@@ -10,12 +10,10 @@ train:
   batch_size: 256
   learning_rate: 2.0e-7
 trainer:
-  workers: 26
+  workers: 32
   gpus: 1           # Wait for GPUs, and never start on a CPU.
-  recompute: true
 reference:
-  workers: 2
-  gpus: 3           # 131 GiB of weights, spread by layer.
+  gpus: 2           # 131 GiB of weights, spread by layer. 16 of these score before training.
 checkpoint:
   every: 100
 cluster:

@@ -1,4 +1,4 @@
-# An 8B model on one node with eight 80 GB GPUs. Not yet run: docs/cluster.md has the arithmetic.
+# An 8B model on one node with eight 80 GB GPUs. Not yet run: `prefray plan` gives its memory.
 output: /mnt/shared/runs/8b
 model:
   name: allenai/Llama-3.1-Tulu-3-8B-SFT
@@ -10,9 +10,7 @@ train:
   batch_size: 128
   learning_rate: 5.0e-7
 trainer:
-  workers: 6        # FSDP2. With 8, the references share the trainers' GPUs.
+  workers: 8        # FSDP2. The reference has the same GPUs first, and then gives them up.
   gpus: 1           # Wait for GPUs, and never start on a CPU.
-reference:
-  workers: 2        # Scoring is a third of the trainer's work.
 checkpoint:
   every: 200

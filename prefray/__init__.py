@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from prefray.api.audit import audit
     from prefray.api.check import check
     from prefray.api.evaluate import evaluate
+    from prefray.api.export import export
     from prefray.api.generating import Generator, Judge, Replies
+    from prefray.api.plan import plan
     from prefray.api.scoring import Reference, Trainer
     from prefray.api.train import Result, train
     from prefray.cluster.connect import connected
     from prefray.data.pairs import Pair
+    from prefray.report.compare import compare
 
 __all__ = [
     "Comparison",
@@ -32,9 +35,12 @@ __all__ = [
     "Trainer",
     "audit",
     "check",
+    "compare",
     "connected",
     "evaluate",
+    "export",
     "load_config",
+    "plan",
     "train",
 ]
 
@@ -44,6 +50,9 @@ _LAZY = {
     "check": "api.check",
     "connected": "cluster.connect",
     "evaluate": "api.evaluate",
+    "export": "api.export",
+    "plan": "api.plan",
+    "compare": "report.compare",
     "Pair": "data.pairs",
     **dict.fromkeys(["Result", "train"], "api.train"),
     **dict.fromkeys(["Generator", "Judge", "Replies"], "api.generating"),

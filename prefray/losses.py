@@ -105,7 +105,7 @@ class Loss:
     log_of_mean: bool = False
     """An update's loss is -log(-mean) of the pairs' values, where others take the mean."""
     adaptive: bool = False
-    """The noise model weighs and reverses labels; see noise/recipe.py."""
+    """The noise model weighs and reverses labels; see noise/model.py."""
     log_odds: float = 1.0
     """Turns a margin into log-odds, for the length correction. IPO's margin settles at p - 1/2,
     which is about a quarter of the log-odds."""

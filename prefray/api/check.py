@@ -6,19 +6,23 @@ import torch
 
 from prefray.api.stages import refuse_arguments, rehearse
 from prefray.cluster.connect import connected, has_cluster
-from prefray.cluster.nodes import this_machine
+from prefray.cluster.hardware import GPUS
+from prefray.cluster.nodes import live_nodes, possible_nodes, this_machine
 from prefray.cluster.place import place
-from prefray.cluster.placement import Placement, role_needs
+from prefray.cluster.placement import Placement, training_needs
+from prefray.cluster.request import ACCELERATOR
 from prefray.config import ConfigLike
 from prefray.config.load import load_to_check
 from prefray.config.stages import stages_of
 from prefray.console import say
-from prefray.model import lora
-from prefray.model.load import DTYPES, Precision, fastest_precision, local_device, skeleton
-from prefray.model.memory import LARGEST_PACK, estimate_token_bytes, state_bytes
-from prefray.model.source import ModelSource
+from prefray.errors import PrefrayError
+from prefray.model.load import fastest_precision, local_device
+from prefray.model.memory import free_bytes
 from prefray.rollout.judges.function import JudgeFunction
+from prefray.spec.memory import RunMemory
 from prefray.spec.run import RunSpec, prepare_run
+
+ASSUMED_GPU = "H100"
 
 
 def check(
@@ -36,66 +40,36 @@ def check(
 
 
 def planned(spec: RunSpec) -> dict[str, Any]:
+    config, nodes = spec.config, this_machine()
+    needs = training_needs(config, bool(spec.models.policy.adapter))
     if has_cluster():
         with connected():
-            requests = list(
-                Placement(role_needs(spec.config), spec.config.cluster).requests.values()
-            )
+            Placement(needs, config.cluster)
+            nodes = possible_nodes() or live_nodes()
+    requests, shortfall = place(needs, nodes)
+    if shortfall:
+        say(f"On this machine {shortfall}")
+    on_gpu, precision, assumed = bool(requests[0].gpus), config.model.precision, None
+    if not on_gpu:
+        capacity = free_bytes(torch.device("cpu"))
+    elif local_device().type == "cuda" and not has_cluster():
+        capacity = free_bytes(local_device())
     else:
-        requests, shortfall = place(role_needs(spec.config), this_machine())
-        if shortfall:
-            say(f"On this machine {shortfall}")
-    placement = {
-        request.needs.role: {
-            "workers": request.needs.settings.workers,
-            "device": "cuda" if request.gpus else "cpu",
-            "gpus": request.gpus,
-        }
-        for request in requests
-    }
-    device = "cuda" if requests[0].gpus else "cpu"
-    precision = spec.config.model.precision
+        named = [config.trainer.accelerator, *(node.labels.get(ACCELERATOR) for node in nodes)]
+        assumed = next((name for name in named if name in GPUS), ASSUMED_GPU)
+        capacity = GPUS[assumed].capacity
     if precision == "auto":
-        precision = "bf16" if device != local_device().type == "cpu" else fastest_precision()
+        precision = "bf16" if on_gpu and local_device().type == "cpu" else fastest_precision()
+    found = RunMemory.of(spec, precision).on(nodes, capacity)
+    if on_gpu and not (assumed or shortfall or found["fits"]):
+        raise PrefrayError(
+            f"the run does not fit in this machine's {capacity / 2**30:.1f} GiB a GPU;"
+            " prefray plan finds the least change with which it does"
+        )
     return {
         "data": spec.report,
         "steps": spec.steps,
-        "precision": precision,
-        "placement": placement,
-        "memory": memory(spec, precision, device),
+        "learning_rate": config.train.learning_rate,
+        **{name: found[name] for name in ("precision", "placement", "memory", "budget")},
+        "assumed_gpu": assumed,
     }
-
-
-def memory(spec: RunSpec, precision: Precision, device: str) -> dict[str, dict[str, int]]:
-    """Bytes for each worker of a role: its weights and their state, and a pack's activations."""
-    width = DTYPES[precision].itemsize
-    online = spec.config.online
-    sizes = spec.train.tokens() + (2 * online.max_new_tokens if online else 0)
-    batch = (
-        min(max(spec.config.train.batch_size, spec.order.pairs_per_batch), len(sizes))
-        * sizes.mean()
-    )
-    budget = spec.config.trainer.tokens_per_pack or LARGEST_PACK[device]
-    tokens = max(int(sizes.max()), min(budget, int(batch)))
-
-    def role(source: ModelSource, trains: bool) -> dict[str, int]:
-        with torch.device("meta"):
-            model = skeleton(source, precision)
-        needs = estimate_token_bytes(model, width)
-        if trains:
-            lora.adapt(model, source, spec.config.model.lora)
-            weights = sum(state_bytes(model, spec.config.trainer, width))
-        else:
-            weights = width * model.num_parameters()
-        keeps = trains and not spec.config.trainer.recompute
-        return {
-            "weights": weights,
-            "activations": int(tokens * (needs.kept if keeps else needs.recomputed)),
-        }
-
-    roles = {"trainer": role(spec.models.policy, trains=True)}
-    if spec.models.reference:
-        roles["reference"] = role(spec.models.reference, trains=False)
-    if spec.generation:
-        roles["generator"] = role(spec.models.policy, trains=False)
-    return roles

@@ -1,11 +1,17 @@
 """`prefray eval`: a saved model's measures on held-out pairs, and its win rate."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from prefray.api.export import Step, export, kept_step
 from prefray.cluster.actor import gather
 from prefray.cluster.connect import connected
 from prefray.cluster.placement import Placement, precision_for, role_needs
@@ -26,11 +32,12 @@ from prefray.rollout.judges.function import JudgeFunction
 from prefray.rundir.identity import as_before
 from prefray.rundir.output import RECORD, Output
 from prefray.spec.data import DataReader, share_of_thumbs_up
+from prefray.spec.defaults import default_share
 from prefray.spec.generation import GenerationSpec, prepare_generation
 from prefray.spec.models import Models, locate_models, refuse_other_vocabulary, saved_model
 from prefray.spec.objective import objective_of
 from prefray.spec.run import SCORING_ROWS, without_replaced_sources
-from prefray.storage import Folder
+from prefray.storage import PARTIAL, Folder
 from prefray.workers.exact import fits_in_fp32
 from prefray.workers.generator import GeneratorWorker
 
@@ -39,6 +46,7 @@ def evaluate(
     config: ConfigLike,
     *,
     model: str | PathLike[str] | Folder | None = None,
+    step: Step = None,
     eval_data: Any = None,
     judge: JudgeFunction | None = None,
 ) -> dict[str, Any]:
@@ -47,15 +55,17 @@ def evaluate(
     Args:
         config: As for `train`. With `online` or `eval.win_rate`, the result has the win rate.
         model: A folder or a hub id, of a model or an adapter. By default, the run's own.
+        step: In place of `model`, an update of the run that has a checkpoint, or `best`.
         eval_data: A list of rows, a Dataset or a DataFrame, in place of `data.eval`.
         judge: A function or a class, in place of the config's judge.
     """
     settings = without_replaced_sources(load_config(config), None, eval_data)
     refuse_stages(settings)
-    settings = as_before(settings, recorded(settings))
+    if (before := recorded(settings)) is not settings:
+        settings = as_before(settings, before)
     if judge is not None and not settings.generation:
         settings = load_config(settings, ["eval.win_rate={}"])
-    with saved_model(settings, model) as saved:
+    with exported_step(settings, model, step) as place, saved_model(settings, place) as saved:
         with status("Preparing the data"):
             models = locate_models(settings)
             pairs, prompts = held_out(settings, models, eval_data)
@@ -71,6 +81,24 @@ def evaluate(
             if generation:
                 measures |= against_start(settings, models, saved, generation, placement)
             return measures
+
+
+@contextmanager
+def exported_step(
+    config: Config, model: str | PathLike[str] | Folder | None, step: Step
+) -> Iterator[str | PathLike[str] | Folder | None]:
+    """In the output if that is on a disk, since every node can read there."""
+    if step is None:
+        yield model
+        return
+    if model:
+        raise PrefrayError("give a model or a step, not both")
+    output = Output(config.output)
+    kept_step(output, step)
+    inside = output.folder if isinstance(output.folder, Path) else None
+    with tempfile.TemporaryDirectory(PARTIAL, ".", inside) as folder:
+        export(config.output, Path(folder, "model"), step=step)
+        yield Path(folder, "model")
 
 
 def recorded(config: Config) -> Config:
@@ -90,14 +118,13 @@ def held_out(
     # An online run splits by its prompts and an offline one by its pairs, and so must this.
     by_prompts = reader.unit == "pairs" and (reader.has_eval or recorded(config).online)
     as_prompts = room if by_prompts else None
-    found: PairSet | None
+    found: PairSet | None = None
     if reader.has_eval:
         found = reader.checked(reader.read("eval", as_prompts))[0]
     elif config.data.eval_share and config.data.train:
-        found = reader.splits(config.seed, as_prompts).held_out
-    else:
+        found = reader.splits(config.seed, as_prompts, partial(default_share, config)).held_out
+    if not found:
         raise PrefrayError("there is nothing to evaluate on; set data.eval")
-    assert found
     if as_prompts:
         return reader.pairs_of(found), found
     return found, reader.again(found, room) if room else None

@@ -25,6 +25,7 @@ from prefray.errors import PrefrayError
 from prefray.losses import LossFunction
 from prefray.model.objective import PairObjective
 from prefray.noise.model import NoiseModel
+from prefray.spec.defaults import default_rate
 from prefray.spec.models import locate_reference, refuse_other_vocabulary, saved_model
 from prefray.storage import folder_at
 
@@ -73,6 +74,7 @@ class Trainer(ScoringRole):
     def start(self) -> None:
         config = self.config
         self.objective = PairObjective(config.loss, self.loss, config.is_reward)
+        self.rate = config.train.learning_rate or default_rate(config, self.model)
         self.noise = NoiseModel(config.loss, config.noise, config.train.batch_size)
         policy = PolicySpec.of(config, self.model, self.precision, self.max_length)
         self.ranks = TrainerGroup(self.workers, policy, self.objective)
@@ -95,7 +97,7 @@ class Trainer(ScoringRole):
             raise PrefrayError(
                 "an update needs the reference's scores of its pairs, in their order"
             )
-        rate = self.config.train.learning_rate if learning_rate is None else learning_rate
+        rate = self.rate if learning_rate is None else learning_rate
         if not 0 <= rate < math.inf:
             raise PrefrayError(f"the learning rate should be 0 or more, not {rate}")
         indices, batch = np.full(len(pairs), -1), batch_of(pairs)

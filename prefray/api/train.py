@@ -11,7 +11,7 @@ from prefray.api.stages import refuse_arguments, train_stages
 from prefray.cluster.connect import has_cluster
 from prefray.cluster.nodes import this_machine
 from prefray.cluster.place import place
-from prefray.cluster.placement import role_needs
+from prefray.cluster.placement import training_needs
 from prefray.config import Config, ConfigLike, load_config, with_own_loss
 from prefray.console import say
 from prefray.driver.context import Callback
@@ -20,7 +20,7 @@ from prefray.driver.finish import finish, refuse_untrained
 from prefray.driver.supervise import Supervisor
 from prefray.errors import DifferentRun, PrefrayError, needs_extra
 from prefray.losses import LossFunction
-from prefray.report.describe import result_lines
+from prefray.report.describe import result_lines, sample_lines
 from prefray.report.page import write_report
 from prefray.report.trackers import tracking
 from prefray.rollout.judges.factory import is_opaque
@@ -88,7 +88,8 @@ def train(
             with tracking(spec.config, *where) as trackers:
                 supervisor.callbacks = [reopening(output), *trackers, *callbacks]
                 summary = supervisor.run(finish)
-    say(*result_lines(summary), f"The model is in {output.name.rstrip('/')}/model")
+    say(*result_lines(summary), *sample_lines(summary.get("samples", [])))
+    say(f"The model is in {output.name.rstrip('/')}/model")
     say(f"The report is {write_report(output.name)}")
     return Result(summary, output.model)
 
@@ -102,7 +103,7 @@ def refuse_missing_backend(config: Config) -> None:
 def refuse_unfit(spec: RunSpec) -> None:
     """What a run would otherwise find only as it starts its actors."""
     refuse_missing_backend(spec.config)
-    if not has_cluster() and (shortfall := place(role_needs(spec.config), this_machine())[1]):
+    if not has_cluster() and (shortfall := place(training_needs(spec.config), this_machine())[1]):
         raise PrefrayError(shortfall)
     planned(spec)
 

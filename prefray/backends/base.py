@@ -2,8 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -13,10 +14,10 @@ from transformers import PreTrainedModel
 from prefray.config import Config, LoraConfig, TrainConfig, TrainerConfig
 from prefray.data.groups import Group
 from prefray.model import attention, lora
-from prefray.model.load import DTYPES, Precision, mapped
-from prefray.model.memory import TokenBytes, estimate_token_bytes, state_bytes
+from prefray.model.experts import LazyExperts
+from prefray.model.load import DTYPES, Precision, mapped, move_to_device, quantise_base
 from prefray.model.probe import choose_scorer, first_layers
-from prefray.model.score import LockstepScorer, PackedScorer, Scorer, decoder_layers
+from prefray.model.score import LockstepScorer, PackedScorer, Scorer
 from prefray.model.source import ModelSource
 from prefray.model.weights import refuse_unmergeable
 from prefray.storage import Folder
@@ -40,8 +41,7 @@ class PolicySpec:
         sections = config.model.lora, config.trainer, config.train
         return cls(source, precision, max_length, *sections, config.seed, bool(config.online))
 
-    def adapted(self, model: PreTrainedModel) -> PreTrainedModel:
-        lora.adapt(model, self.source, self.lora, self.seed)
+    def checked(self, model: PreTrainedModel) -> PreTrainedModel:
         if self.source.adapter and (self.merges or self.is_online):
             refuse_unmergeable(model)
         return model
@@ -50,9 +50,6 @@ class PolicySpec:
     def merges(self) -> bool:
         """A reward model is always exported whole, so that it loads as a classifier."""
         return bool(self.lora and (self.lora.merge or self.source.as_reward))
-
-    def coming_bytes(self, model: PreTrainedModel) -> int:
-        return state_bytes(model, self.trainer, DTYPES[self.precision].itemsize).coming
 
 
 @dataclass(frozen=True)
@@ -78,14 +75,13 @@ class Backend(ABC):
     scorer: Scorer
     why_plain: str | None
     adamw: torch.optim.AdamW
-    coming_bytes: int
-    """What the first update will allocate on the device, besides activations."""
 
-    @abstractmethod
-    def token_bytes(self) -> TokenBytes: ...
+    def within[T](self, work: Callable[[], T]) -> T:
+        """Do something with the model, with the weights outside its layers gathered."""
+        return work()
 
-    @abstractmethod
-    def forward(self, groups: Sequence[Group]) -> Tensor: ...
+    def forward(self, groups: Sequence[Group]) -> Tensor:
+        return self.within(partial(self.scorer, groups))
 
     def backward(self, loss: Tensor) -> None:
         loss.backward()
@@ -99,7 +95,8 @@ class Backend(ABC):
         """A weight with all its shards; if it is trained, its fp32 master."""
 
     @abstractmethod
-    def save(self, folder: Folder) -> None: ...
+    def save(self, folder: Folder, copies: bool) -> Callable[[], None]:
+        """Returns the rest of the work. If it `copies` the state, training may go on meanwhile."""
 
     @abstractmethod
     def load(self, folder: Folder, ranks: int) -> None:
@@ -113,16 +110,17 @@ class ShardedRoot(nn.Module):
 
     def __init__(self, policy: PolicySpec) -> None:
         super().__init__()
-        model = mapped(policy.source, policy.precision)
-        dtype = DTYPES[policy.precision]
-        self.why_plain = choose_scorer(first_layers(model, dtype), policy.max_length)[1]
-        self.token_bytes = estimate_token_bytes(model, dtype.itemsize)
-        layers = [sum(w.numel() for w in layer.parameters()) for layer in decoder_layers(model)]
-        outer, width = model.num_parameters() - sum(layers), dtype.itemsize
-        self.gathered_bytes = 2 * width * outer + (3 * width + 4) * max(layers, default=0)
-        """Whole during a pack: the embeddings, the head and two layers, with gradients."""
-        self.model = policy.adapted(model)
-        self.coming_bytes = policy.coming_bytes(self.model)
+        self.experts, dtype = LazyExperts(policy.source), DTYPES[policy.precision]
+        with self.experts.left_out():
+            model = mapped(policy.source, policy.precision)
+        self.experts.note_names(model)
+        probed = first_layers(model, value=self.experts.value).requires_grad_(False)
+        move_to_device(probed, dtype, dtype)
+        self.why_plain = choose_scorer(probed, policy.max_length)[1]
+        lora.adapt(model, policy.source, policy.lora, policy.seed)
+        self.model = policy.checked(model)
+        if policy.source.quantize:
+            quantise_base(model, policy.precision)
 
     def make_scorer(self, chunks_head: bool) -> Scorer:
         """Call once the weights are sharded."""
@@ -133,8 +131,8 @@ class ShardedRoot(nn.Module):
             self.scorer = PackedScorer(self.model, chunks_head=chunks_head)
         return self.scorer
 
-    def forward(self, groups: Sequence[Group]) -> Tensor:
-        return self.scorer(groups)
+    def forward[T](self, work: Callable[[], T]) -> T:
+        return work()
 
 
 def make_adamw(weights: Iterable[tuple[Tensor, int]], weight_decay: float) -> torch.optim.AdamW:

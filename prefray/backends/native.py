@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,15 @@ from prefray.backends.base import (
     make_adamw,
     set_step,
 )
-from prefray.data.groups import Group
 from prefray.model import lora
-from prefray.model.load import DTYPES, load, local_device, move_to_device
-from prefray.model.memory import TokenBytes, measure
+from prefray.model.load import DTYPES, load, load_adapted, local_device, move_to_device
 from prefray.model.probe import choose_scorer
 from prefray.model.score import decoder_layers
 from prefray.storage import Folder
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+SAVING = timedelta(days=1)
+"""It is the driver that gives up on a save."""
 
 
 class TorchBackend(Backend):
@@ -37,6 +38,8 @@ class TorchBackend(Backend):
 
     def __init__(self, masters: dict[str, Tensor], weight_decay: float, ranks: int) -> None:
         self.masters, self.ranks = masters, ranks
+        # A save goes on beside training, so their collectives must not mix.
+        self.saving_group = dist.new_group(backend="gloo", timeout=SAVING) if ranks > 1 else None
         # Adam steps on this rank's shards, which spares it DTensor's dispatch.
         self.shards = {name: local(weight).detach() for name, weight in masters.items()}
         self.adamw = make_adamw(((w, w.ndim) for w in self.shards.values()), weight_decay)
@@ -74,43 +77,52 @@ class TorchBackend(Backend):
             state |= {f"{name}.{moment}": sharded_like(master, kept[moment]) for moment in MOMENTS}
         return state
 
-    def save(self, folder: Folder) -> None:
-        self.checkpoint("save", folder)
+    def save(self, folder: Folder, copies: bool) -> Callable[[], None]:
+        # These are slow to import.
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+        from torch.distributed.checkpoint.filesystem import FileSystemWriter
+        from torch.distributed.checkpoint.state_dict_saver import save
+
+        # The writer keeps a file's tensors in host memory until the file is complete.
+        each: dict[str, Any] = {"single_file_per_rank": local_device().type == "cpu"}
+        writer = (
+            FileSystemWriter(folder, **each)
+            if isinstance(folder, Path)
+            else FsspecWriter(str(folder), sync_files=False, **each)
+        )
+        state = self.state()
+        state = writer.stage(state) if copies else state
+        return partial(self.checkpoint, save, state, storage_writer=writer)
 
     def load(self, folder: Folder, ranks: int) -> None:
-        self.checkpoint("load", folder)
+        from torch.distributed.checkpoint.state_dict_loader import load as read
+
+        self.checkpoint(read, self.state(), storage_reader=reader_of(folder))
         self.refresh()
 
-    def checkpoint(self, action: str, folder: Folder) -> None:
-        import torch.distributed.checkpoint as dcp  # Slow to import.
-        from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+    def checkpoint(self, action: Callable[..., Any], state: Any, **place: Any) -> None:
         from torch.distributed.checkpoint.api import CheckpointException
-        from torch.distributed.checkpoint.filesystem import FileSystemWriter
 
-        place: dict[str, Any] = {"checkpoint_id": folder}
-        if action == "save":
-            # The writer keeps a file's tensors in host memory until the file is complete.
-            each: dict[str, Any] = {"single_file_per_rank": local_device().type == "cpu"}
-            writer = (
-                FileSystemWriter(folder, **each)
-                if isinstance(folder, Path)
-                else FsspecWriter(str(folder), sync_files=False, **each)
-            )
-            place = {"storage_writer": writer}
-        elif not isinstance(folder, Path):
-            place = {"storage_reader": FsspecReader(str(folder))}
+        warnings.filterwarnings("ignore", module=r"torch\.distributed|prefray\.backends")
         try:
-            with warnings.catch_warnings(action="ignore"):
-                getattr(dcp, action)(self.state(), no_dist=self.ranks == 1, **place)
+            action(state, no_dist=self.ranks == 1, process_group=self.saving_group, **place)
         except CheckpointException as error:  # It wraps each rank's own.
             raise next(iter(error.failures.values()))[0] from error
+
+
+def reader_of(folder: Folder) -> Any:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    return FileSystemReader(folder) if isinstance(folder, Path) else FsspecReader(str(folder))
 
 
 class SingleProcess(TorchBackend):
     """In bf16 a working copy computes, and its gradients add up on fp32 master weights."""
 
     def __init__(self, policy: PolicySpec) -> None:
-        self.model = policy.adapted(load(policy.source, policy.precision)).to(local_device())
+        model = load_adapted(policy.source, policy.precision, policy.lora, policy.seed)
+        self.model = policy.checked(model).to(local_device())
         trained = {name: w for name, w in self.model.named_parameters() if w.requires_grad}
         masters: dict[str, Tensor] = dict(trained)
         self.copies = []
@@ -125,13 +137,6 @@ class SingleProcess(TorchBackend):
                 self.copies.append((working, master))
         self.scorer, self.why_plain = choose_scorer(self.model, policy.max_length)
         super().__init__(masters, policy.train.weight_decay, ranks=1)
-        self.coming_bytes = policy.coming_bytes(self.model)
-
-    def token_bytes(self) -> TokenBytes:
-        return measure(self.scorer)
-
-    def forward(self, groups: Sequence[Group]) -> Tensor:
-        return self.scorer(groups)
 
     def zero_grad(self) -> None:
         for master in self.masters.values():
@@ -158,19 +163,15 @@ class Fsdp(TorchBackend):
         mesh = init_device_mesh(local_device().type, (ranks,))
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         for module in (*decoder_layers(self.model), self.root):
-            move_to_device(module, trained=torch.float32, frozen=dtype)
+            move_to_device(module, torch.float32, dtype, self.root.experts.value)
             fully_shard(module, mesh=mesh, mp_policy=precision)
         self.scorer = self.root.make_scorer(chunks_head=True)
         self.weights = dict(self.model.named_parameters())
         masters: dict[str, Tensor] = {n: w for n, w in self.weights.items() if w.requires_grad}
         super().__init__(masters, policy.train.weight_decay, ranks)
-        self.coming_bytes = self.root.coming_bytes + self.root.gathered_bytes
 
-    def token_bytes(self) -> TokenBytes:
-        return self.root.token_bytes
-
-    def forward(self, groups: Sequence[Group]) -> Tensor:
-        return self.root(groups)
+    def within[T](self, work: Callable[[], T]) -> T:
+        return self.root(work)
 
     def whole(self, name: str) -> Tensor:
         weight: Any = self.weights[name]

@@ -1,17 +1,21 @@
 """The `deepspeed` back end: ZeRO 1, 2 and 3."""
 
+import copy
 import logging
 import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from prefray.backends.base import (
     Backend,
@@ -21,10 +25,8 @@ from prefray.backends.base import (
     make_adamw,
     set_step,
 )
-from prefray.data.groups import Group
 from prefray.errors import PrefrayError, needs_extra
 from prefray.model.load import DTYPES, local_device, move_to_device
-from prefray.model.memory import TokenBytes
 from prefray.model.score import decoder_layers
 from prefray.model.towers import is_multimodal
 from prefray.storage import Folder, fetched, flush, remove, staged
@@ -80,9 +82,9 @@ class Zero(Backend):
         self.model, self.why_plain = self.root.model, self.root.why_plain
         self.stage, self.ranks = config["zero_optimization"]["stage"], dist.get_world_size()
         exact = {weight: weight.data for weight in self.model.parameters() if weight.requires_grad}
-        layers = decoder_layers(self.model)
+        layers, experts = decoder_layers(self.model), self.root.experts
         for module in (*layers, self.root):
-            move_to_device(module, trained=dtype, frozen=dtype)
+            move_to_device(module, dtype, dtype, experts.value)
             if self.stage == 3:
                 deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
         # Gather a layer at once. ZeRO allows that only with one call a pack, as on the fast path.
@@ -97,18 +99,13 @@ class Zero(Backend):
         self.adamw.register_step_pre_hook(self.before_adam)
         for weight, value in exact.items():  # ZeRO makes its masters from the rounded weights.
             if value.dtype != dtype != torch.float32:
-                deepspeed.utils.safe_set_full_fp32_param(weight, value.to(weight.device).float())
+                stored = experts.value(weight) if weight in experts.names else value
+                deepspeed.utils.safe_set_full_fp32_param(weight, stored.to(weight.device).float())
         # ZeRO-3 gathers the head for each call, and ranks would differ in their chunks.
         self.scorer = self.root.make_scorer(chunks_head=self.stage < 3)
-        self.coming_bytes = self.root.coming_bytes + self.root.gathered_bytes * (self.stage == 3)
 
-    def token_bytes(self) -> TokenBytes:
-        needs, config = self.root.token_bytes, self.model.config.get_text_config()
-        logits = 2 * config.vocab_size * self.model.dtype.itemsize if self.stage == 3 else 0
-        return needs._replace(recomputed=needs.recomputed + logits)
-
-    def forward(self, groups: Sequence[Group]) -> Tensor:
-        return self.engine(groups)
+    def within[T](self, work: Callable[[], T]) -> T:
+        return self.engine(work)
 
     def backward(self, loss: Tensor) -> None:
         self.engine.backward(loss)
@@ -138,12 +135,28 @@ class Zero(Backend):
         with self.deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
 
-    def save(self, folder: Folder) -> None:
-        with staged(folder) as local:
+    def save(self, folder: Folder, copies: bool) -> Callable[[], None]:
+        """DeepSpeed collects the state, and its writer is replaced by one that only notes it."""
+        files: dict[Path, Any] = {}
+
+        def note(state_dict: Any, path: str) -> None:
+            files[Path(path).relative_to(scratch)] = on_host(state_dict) if copies else state_dict
+
+        self.engine.checkpoint_engine.save = note
+        with tempfile.TemporaryDirectory() as scratch:
             self.engine.save_checkpoint(
-                local, TAG, save_latest=False, exclude_frozen_parameters=True
+                scratch, TAG, save_latest=False, exclude_frozen_parameters=True
             )
-            flush(*(path for own in self.own_files() for path in local.glob(own)))
+
+        def write() -> None:
+            with staged(folder) as local:
+                (local / TAG).mkdir(exist_ok=True)
+                while files:
+                    name, state = files.popitem()
+                    torch.save(state, local / name)
+                    flush(local / name)
+
+        return write
 
     def load(self, folder: Folder, ranks: int) -> None:
         if ranks == self.ranks and not self.has_other_weights(folder):
@@ -167,6 +180,12 @@ class Zero(Backend):
 
     def own_files(self) -> list[str]:
         return [f"{TAG}/*zero_pp_rank_{dist.get_rank()}_*", f"{TAG}/mp_rank_*"]
+
+
+def on_host(state: Any) -> Any:
+    """A deep copy, with its tensors in the host's memory."""
+    tensors = (leaf for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+    return copy.deepcopy(state, {id(x): x.detach().to("cpu", copy=True) for x in tensors})
 
 
 @contextmanager

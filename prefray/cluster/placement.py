@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from prefray.cluster.layout import lay_out
-from prefray.cluster.nodes import live_nodes, possible_nodes
+from prefray.cluster.nodes import Node, live_nodes, possible_nodes
 from prefray.cluster.place import in_order, place
-from prefray.cluster.request import RoleNeeds
+from prefray.cluster.request import ResourceRequest, RoleNeeds
 from prefray.cluster.reservation import rooms_left
 from prefray.cluster.worker_group import WorkerGroup
+from prefray.config import RoleConfig
 from prefray.config.schema import ClusterConfig, Config
 from prefray.console import say
 from prefray.errors import ActorLost, PrefrayError
@@ -19,10 +20,49 @@ from prefray.model.load import Precision
 WAIT_FOR_BUSY, WAIT_FOR_NODES = 30, 900
 
 
+def reference_needs(config: Config, workers: int = 1) -> RoleNeeds:
+    """`workers` is the number that it has unless the config says."""
+    own = config.reference
+    place = own if own.has_own_devices else config.trainer
+    settings = RoleConfig(
+        workers=own.workers or workers,
+        cpus=place.cpus,
+        labels=place.labels,
+        accelerator=place.accelerator,
+    )
+    gpus = own.gpus if own.has_own_devices or own.gpus else config.trainer.gpus and None
+    return RoleNeeds(
+        "reference", settings, gpus, requires_gpu=place is not own and bool(config.trainer.gpus)
+    )
+
+
+def first_pass_needs(config: Config, trainer: ResourceRequest, nodes: Sequence[Node]) -> RoleNeeds:
+    """The reference on all of the trainer's GPUs, or with a worker for each of its nodes."""
+    ranks, span = config.trainer.workers, config.reference.gpus or 1
+    if trainer.gpus:
+        return replace(reference_needs(config, max(1, ranks // span)), gpus=span)
+    suitable = sum(bool(node.cpus) and trainer.needs.suits(node) for node in nodes)
+    workers = ranks if config.trainer.cpus else max(1, min(ranks, suitable))
+    return replace(reference_needs(config, workers), gpus=config.reference.gpus or 0)
+
+
+def training_needs(config: Config, policy_has_adapter: bool = False) -> list[RoleNeeds]:
+    """The roles that have actors while the trainer does."""
+    runs = reference_runs(config, policy_has_adapter)
+    return [n for n in role_needs(config) if n.role != "reference" or runs == "beside"]
+
+
+def reference_runs(config: Config, policy_has_adapter: bool) -> str | None:
+    """A policy that starts with an adapter has that in its reference too."""
+    runs = config.reference_runs
+    return "beside" if runs == "in the trainer" and policy_has_adapter else runs
+
+
 def role_needs(config: Config) -> list[RoleNeeds]:
+    """Of all roles, were they to run at once."""
     found = [RoleNeeds("trainer", config.trainer, config.trainer.gpus)]
     if config.uses_reference:
-        found.append(RoleNeeds("reference", config.reference, config.reference.gpus))
+        found.append(reference_needs(config))
     if generation := config.generation:
         spans, judge = generation.tensor_parallel, generation.judge
         found.append(RoleNeeds("generator", generation, spans if spans > 1 else None))
@@ -61,6 +101,10 @@ class Placement:
         self.wait: float = WAIT_FOR_NODES if possible else WAIT_FOR_BUSY
         if config.wait is not None:
             self.wait = config.wait
+
+    def also(self, needs: RoleNeeds) -> None:
+        """Add a role that shares the others' cores, and so always fits."""
+        self.requests[needs.role] = ResourceRequest(needs, 0, 0)
 
     def reserve_no_cpus(self) -> None:
         """Leave room for more roles, unless it takes a request to avoid a node with no CPUs."""

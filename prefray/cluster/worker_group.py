@@ -20,6 +20,7 @@ from prefray.cluster.request import ResourceRequest
 from prefray.cluster.reservation import Reservation
 from prefray.errors import PrefrayError
 from prefray.model.load import Precision, fastest_precision, local_device
+from prefray.model.memory import free_bytes
 
 
 class ActorLocation(NamedTuple):
@@ -31,6 +32,8 @@ class ActorLocation(NamedTuple):
     gpus: tuple[str, ...]
     cores: int
     precision: Precision
+    free_bytes: float = 0
+    """Of its device, before it has loaded anything."""
 
 
 def location(role: str) -> ActorLocation:
@@ -45,7 +48,10 @@ def location(role: str) -> ActorLocation:
             f"Ray gave the {role} a GPU on {address}, but CUDA does not work there: {fault}."
             f' CUDA_VISIBLE_DEVICES="" where Ray starts puts the whole run on the CPU{setting}'
         )
-    return ActorLocation(node, address, local_device().type, gpus, cores, fastest_precision())
+    device = local_device()
+    return ActorLocation(
+        node, address, device.type, gpus, cores, fastest_precision(), free_bytes(device)
+    )
 
 
 class WorkerGroup[R]:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from prefray.commands import audit, check, evaluate, init, report, train
+from prefray.commands import audit, check, compare, evaluate, export, init, plan, report, train
 from prefray.console import say
 from prefray.errors import PrefrayError
 
@@ -27,6 +27,9 @@ app.command("train", context_settings=OWN_ERRORS)(train.run)
 app.command("check", context_settings=OWN_ERRORS)(check.run)
 app.command("audit", context_settings=OWN_ERRORS)(audit.run)
 app.command("eval", context_settings=OWN_ERRORS)(evaluate.run)
+app.command("plan", context_settings=OWN_ERRORS)(plan.run)
+app.command("export")(export.run)
+app.command("compare")(compare.run)
 app.command("report")(report.run)
 
 

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from prefray.config import ConfigLike
+from prefray.errors import PrefrayError
 
 Settings = Annotated[
     list[str] | None,
@@ -16,6 +17,18 @@ Settings = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+StepOption = Annotated[
+    str | None,
+    typer.Option(metavar="N|best", help="An update that the run has kept. By default, its last."),
+]
+
+
+def parsed_step(text: str | None) -> int | Literal["best"] | None:
+    if text is None or text.isdecimal():
+        return None if text is None else int(text)
+    if text != "best":
+        raise PrefrayError(f"--step should be an update's number or best, not {text}")
+    return "best"
 
 
 def is_override(argument: str) -> bool:

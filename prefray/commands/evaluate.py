@@ -6,7 +6,13 @@ from typing import Annotated
 import typer
 
 import prefray
-from prefray.commands.arguments import AsJson, Settings, config_and_overrides
+from prefray.commands.arguments import (
+    AsJson,
+    Settings,
+    StepOption,
+    config_and_overrides,
+    parsed_step,
+)
 from prefray.config import load_config
 
 
@@ -16,11 +22,13 @@ def run(
         str | None,
         typer.Option(help="A folder or hub id to evaluate, in place of the run's model."),
     ] = None,
+    step: StepOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure a saved model on held-out pairs, and its win rate over the starting model."""
     settings = load_config(*config_and_overrides(arguments))
-    result = prefray.evaluate(settings, model=model)
+    number = parsed_step(step)
+    result = prefray.evaluate(settings, model=model, step=number)
     from prefray.report.describe import eval_line
     from prefray.rundir.output import finite
 

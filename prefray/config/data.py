@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
 
@@ -56,6 +56,8 @@ class Columns(Section):
     """The pair's weight in the loss."""
     annotator: Name | None = None
     """Who gave the label. Each annotator gets a flip rate."""
+    id: Name | None = None
+    """Your own name for the row, which relabel.csv and suspects.jsonl show."""
     votes: dict[str, Share] = {}
     """For each value of the vote column, the chance that `response_a` is the better. For
     each value of the thumb column, 1 for up, 0 for down and 0.5 for neither."""
@@ -94,8 +96,11 @@ class DataConfig(Section):
     """One [source](data.md#sources) or a list of them. It is required unless Python gives rows."""
     eval: Sources = []
     """Held-out pairs, given likewise."""
-    eval_share: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Hold out this share of `data.train`, by prompt, in place of `data.eval`."""
+    eval_share: Annotated[float, Field(gt=0, lt=1)] | Literal["auto"] | None = "auto"
+    """Hold out this share of `data.train`, by prompt, in place of `data.eval`. `auto` takes
+    [a little where the data can spare it](runs.md#held-out-data), and `null` none."""
+    corrections: Name | None = None
+    """An audit's relabel.csv, whose [verdicts](noise.md#verdicts) are applied to `data.train`."""
     columns: Columns = Columns()
     """The file's [own names](data.md#other-column-names) for prefray's columns."""
     chat_template: bool = False
@@ -112,7 +117,7 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def consistent(self) -> Self:
-        if self.eval and self.eval_share:
+        if self.eval and isinstance(self.eval_share, float):
             raise ValueError("give data.eval or data.eval_share, not both")
         weighted = [source.weight is not None for source in self.train]
         if any(weighted) and (len(weighted) == 1 or not all(weighted)):

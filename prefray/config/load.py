@@ -54,7 +54,7 @@ def overridden(source: ConfigLike, overrides: Sequence[str]) -> dict[str, Any]:
     elif isinstance(source, Mapping):
         tree = copy.deepcopy(dict(source))
     else:
-        tree = read(Path(source).expanduser())
+        tree = migrated(read(Path(source).expanduser()))
     stages = list(tree["stages"]) if isinstance(tree.get("stages"), dict) else []
     for override in [overrides] if isinstance(overrides, str) else overrides:
         named = re.match(r"stages\.([^.=]*)\.", override)
@@ -63,6 +63,13 @@ def overridden(source: ConfigLike, overrides: Sequence[str]) -> dict[str, Any]:
         apply(override, tree)
     # A heading with nothing under it means that section's defaults.
     return {k: v for k, v in tree.items() if v is not None or k not in dict(sections(Config))}
+
+
+def migrated(tree: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 saved every setting with a run, so its files have one that no longer exists."""
+    if isinstance(noise := tree.get("noise"), dict):
+        noise.pop("folds", None)
+    return tree
 
 
 def validated(tree: dict[str, Any]) -> Config:
@@ -131,7 +138,8 @@ def describe(problem: Mapping[str, Any]) -> str:
         message = "should be a section of settings"
     elif problem["type"] == "value_error" and isinstance(problem["input"], dict):
         return message
-    if key.startswith("loss.epsilon."):  # Each side of its union reports, under its own name.
-        key, message = "loss.epsilon", "should be auto or a number"
+    for union, number in [("loss.epsilon", ""), ("data.eval_share", " between 0 and 1")]:
+        if key.startswith(f"{union}."):  # Each side of a union reports, under its own name.
+            key, message = union, f"should be auto or a number{number}"
     value = problem["input"]
     return f"{key} {message}" + ("" if isinstance(value, dict | list) else f" (got {value})")

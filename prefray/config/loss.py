@@ -1,9 +1,9 @@
 """The `loss` and `noise` sections."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from prefray.config.base import Section
 from prefray.losses import LOSSES, UNPAIRED, Unit
@@ -80,6 +80,11 @@ class LossConfig(Section):
         given = super().as_given()
         return {k: v for k, v in given.items() if k != "beta" or k in self.model_fields_set}
 
+    @property
+    def needs_opinion(self) -> bool:
+        """Whether its updates depend on the second opinion of the labels."""
+        return self.epsilon == "auto" or (self.type in LOSSES and LOSSES[self.type].adaptive)
+
     def flip_rate(self, finding: Mapping[str, Any]) -> float:
         """`finding` is a noise estimate, which `auto` goes by once it is determined."""
         if self.epsilon == "auto":
@@ -92,5 +97,3 @@ class NoiseConfig(Section):
 
     correct_length_bias: bool = False
     """Learn the labels' taste for length apart from the policy, which then need not share it."""
-    folds: Annotated[int, Field(ge=2, le=20)] = 3
-    """How many models `prefray audit` trains, each without one part of the data."""

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator
-from typing import get_args
+from typing import Any, get_args
 
 from pydantic import BaseModel
 
@@ -19,6 +19,7 @@ OTHER_NAMES = {
     "model.lora.rank": "r lora_r lora_rank",
     "model.lora.alpha": "lora_alpha",
     "model.lora.targets": "target_modules lora_target_modules lora_target",
+    "model.quantize": "load_in_4bit quantization_bit bnb_4bit_quant_type",
     "reference.name": "ref_model",
     "data.train": "dataset dataset_name train_dataset",
     "data.eval": "eval_dataset",
@@ -67,3 +68,12 @@ def sections(section: type[BaseModel]) -> Iterator[tuple[str, type[BaseModel]]]:
         for kind in (field.annotation, *get_args(field.annotation)):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield name, kind
+
+
+def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each setting under its dotted name."""
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from flat(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

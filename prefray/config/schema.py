@@ -51,6 +51,14 @@ class ModelConfig(Section):
     """`reward` trains a reward model, which gives each reply one number."""
     lora: LoraConfig | None = None
     """Train a LoRA adapter in place of all weights. `{}` takes the defaults."""
+    quantize: Literal["nf4"] | None = None
+    """Hold the frozen base of a LoRA run in four bits, as in [QLoRA](models.md#qlora)."""
+
+    @model_validator(mode="after")
+    def quantises_a_frozen_base(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("model.quantize is for a frozen base, so it needs model.lora={}")
+        return self
 
 
 class TrainConfig(Section):
@@ -66,8 +74,9 @@ class TrainConfig(Section):
     """1 by default; unlimited if only `train.max_steps` is set."""
     max_steps: PositiveInt | None = None
     """With `train.epochs` too, the run ends at the first."""
-    learning_rate: PositiveFloat = 1e-6
-    """For AdamW, with torch's default betas and eps."""
+    learning_rate: PositiveFloat | None = None
+    """For AdamW, with torch's default betas and eps. By default it
+    [follows from the loss, LoRA and the model's size](runs.md#the-learning-rate)."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the learning rate falls after the warm-up."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
@@ -93,7 +102,8 @@ class EvalConfig(Section):
     """When and how to evaluate."""
 
     every: PositiveInt | None = None
-    """Updates between evaluations; by default, an epoch's. There is always one at the end."""
+    """Updates between evaluations; by default a quarter of the run, or an epoch if that is
+    shorter. There is always one at the end."""
     win_rate: GenerationConfig | None = None
     """For an offline run: the generators and the judge that measure its win rate."""
 
@@ -135,12 +145,19 @@ class TrainerConfig(RoleConfig):
 class ReferenceConfig(RoleConfig):
     """The reference model and its actors."""
 
+    workers: PositiveInt | None = None  # type: ignore[assignment]
+    """Actors in this role. Setting it, or any other of this role's resources but `gpus`, gives the
+    reference [devices of its own](cluster.md#the-reference). By default it has the trainer's."""
     name: Name | None = None
     """Another model with the same vocabulary. By default, the policy as it starts."""
     revision: Name | None = None
     """For `reference.name` on the hub."""
     gpus: NonNegativeInt | None = None
     """For each worker, which spreads its layers over them. By default one or a share of one."""
+
+    @property
+    def has_own_devices(self) -> bool:
+        return any([self.workers, self.cpus, self.labels, self.accelerator, self.gpus == 0])
 
 
 class CheckpointConfig(Section):
@@ -149,7 +166,7 @@ class CheckpointConfig(Section):
     every: PositiveInt | None = 200
     """Updates between checkpoints. With `null`, one is saved only when the run is stopped."""
     keep: PositiveInt = 2
-    """How many of the newest to keep."""
+    """How many of the newest to keep. The best one is kept besides."""
 
 
 class ClusterConfig(Section):
@@ -200,7 +217,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def uses_its_sections(self) -> Self:
-        if not self.uses_reference and self.reference != ReferenceConfig():
+        # A config that was saved in format 1 has one worker, whether it is used or not.
+        unset = (ReferenceConfig(), ReferenceConfig(workers=1))
+        if not self.uses_reference and self.reference not in unset:
             raise ValueError(f"reference has no effect: {self.kind} uses none")
         if self.reference.revision and not self.reference.name:
             raise ValueError("reference.revision has no effect without reference.name")
@@ -245,6 +264,18 @@ class Config(Section):
         if formula := LOSSES.get(self.loss.type):
             return not (formula.reference_free or self.is_reward)
         return self.loss.type == "kto"
+
+    @property
+    def reference_runs(self) -> Literal["first", "beside", "in the trainer"] | None:
+        """Before training, beside it, or as the trainer's base with the adapter off."""
+        if not self.uses_reference:
+            return None
+        if self.reference.has_own_devices:
+            return "beside"
+        if not self.online:
+            return "first"
+        is_base = self.model.lora and not (self.reference.name or self.online.refresh_reference)
+        return "in the trainer" if is_base else "beside"
 
     @property
     def generation(self) -> GenerationConfig | None:

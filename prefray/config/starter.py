@@ -14,15 +14,15 @@ SETTINGS = {
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "data": {"train": "pairs.jsonl"},
     "loss": {"type": LossConfig().type},
-    "train": {name: str(getattr(TrainConfig(), name)) for name in ("batch_size", "learning_rate")},
+    "train": {"batch_size": str(TrainConfig().batch_size)},
 }
 COMMENTS = {
     "output": "Where the run is written. The same command resumes it.",
     "model": "A hub id or a folder. Add `lora: {}` to train an adapter in place of all weights.",
-    "data": "A file, a folder or a hub id. Add `eval_share: 0.05` to hold some of it out.",
+    "data": "A file, a folder or a hub id. A little of it is held out, if there is enough.",
     "loss": "For pairs, `auto` is DPO that allows for wrong labels. Demonstrations take `sft`,"
     " and thumbs `kto`.",
-    "train": "The batch is over all workers. Add `epochs` or `max_steps` for other than one epoch.",
+    "train": "The batch is over all workers. Add `epochs` or `learning_rate` to choose them.",
 }
 
 

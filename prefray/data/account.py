@@ -64,6 +64,7 @@ def account(read: Input, tokenizer: PreTrainedTokenizerBase) -> dict[str, Any]:
         "pairs": len(pairs),
         "rows_lost": total - len(np.unique(rows)),
         "files": read.files,
+        "corrections": read.corrections,
         "forms": (pairs.arrow("form") if pairs else table.lines["form"]).unique().to_pylist(),
         "skipped": {reason: len(found) for reason, found in skipped.items()},
         "kept": {reason: len(found) for reason, found in kept.items()},
@@ -145,6 +146,8 @@ def data_lines(report: dict[str, Any]) -> Iterator[str]:
                 yield f"  read: {', '.join(file['name'] for file in part['files']):.500}"
             yield from (f"  skipped, {reason}" for reason in reasons(part, "skipped"))
             yield from (f"  kept, {reason}" for reason in reasons(part, "kept"))
+    if counts := report.get("corrections"):
+        yield f"Corrections: {', '.join(f'{count:,} {what}' for what, count in counts.items())}"
     if report["eval_pairs"]:
         yield (
             f"{report['train_pairs']:,} {unit} to train on and {report['eval_pairs']:,} to evaluate"

@@ -136,6 +136,7 @@ def line(entry: Entry, tokenised: Sequence[Tokenised | Unusable]) -> dict[str, A
         )
         line["form"] = f"{entry.form}, as {'a chat' if preference.chat else 'raw text'}"
         line["weight"], line["annotator"] = preference.weight, preference.annotator
+        line["id"] = preference.id
     return line
 
 

@@ -14,6 +14,8 @@ type Indices = NDArray[np.int64]
 type Floats = NDArray[np.float64]
 type Scores = NDArray[np.float32]
 """What a model gives for replies: each one's summed log-probability, or a head's reward."""
+type States = NDArray[np.float16]
+"""A model's pooled hidden state for each reply."""
 
 
 @dataclass(frozen=True, slots=True)

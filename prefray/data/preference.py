@@ -35,6 +35,7 @@ class Preference:
     weight: float = 1.0
     template_options: dict[str, Any] = field(default_factory=dict)
     annotator: str | None = None
+    id: str | None = None
     from_strings: bool = False
     """Whether the row gave its prompt and replies as plain strings."""
     remarks: tuple[str, ...] = ()

@@ -35,6 +35,8 @@ class Input:
     pairs: PairSet
     files: list[dict[str, Any]]
     """Each file's `name`, its `rows`, and the number that its `first_row` has among all."""
+    corrections: dict[str, int] | None = None
+    """What a sheet's verdicts did, in pairs."""
 
 
 class Preparer:

@@ -45,11 +45,13 @@ ALIASES = {
     "completion": ["response", "output", "answer", "reply", "target"],
     "thumb": ["label", "kto_tag", "thumbs", "feedback", "vote", "rating", "liked"],
     "annotator": ["annotator_id", "worker_id", "rater", "rater_id", "labeler", "labeller"],
+    "id": ["uid", "uuid", "_id", "row_id", "example_id", "sample_id", "prompt_id", "question_id"],
 }  # fmt: skip
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 PROMPTS_ALONE = "prompts alone"
 OWN_COLUMNS = {"prompt", "chosen", "rejected", "soft_label", "row"}
 """Of the pairs that prefray writes, which `data.columns` does not describe."""
+SHEET_COLUMNS = {"row", "score", "prompt", "verdict"}
 REPLY_COLUMNS = {name for form in FORMS for name in form.needs} - {"input", "messages"}
 
 
@@ -109,6 +111,11 @@ class Recogniser:
         given = {plain_name(name): value for name, value in raw.items()}
         if len(given) < len(raw):
             self.refuse_twins(raw)
+        if given.keys() >= SHEET_COLUMNS:
+            raise BadRow(
+                "this is an audit's sheet, which has only some of the pairs. Keep the original data"
+                " as data.train, and give the sheet as data.corrections"
+            )
         if absent := self.taken - given.keys():
             if given.keys() >= OWN_COLUMNS:
                 return self.unmapped.read(raw)
@@ -192,7 +199,8 @@ class Recogniser:
             prompt=with_system(found.prompt, system),
             weight=weight or 1.0,
             template_options=options,
-            annotator=annotator_of(row),
+            annotator=name_in(row, "annotator"),
+            id=name_in(row, "id"),
             from_strings=is_plain,
             remarks=candidate.remarks,
         ).with_label(label)
@@ -237,14 +245,14 @@ def with_system(prompt: list[Message], system: str) -> list[Message]:
     return [first | {"content": f"{system}\n\n{first['content']}".strip()}, *prompt[1:]]
 
 
-def annotator_of(row: Row) -> str | None:
-    """A list names the several people behind one label, which is then no one person's."""
-    value = row.get("annotator")
-    if isinstance(value, list | tuple | dict):
+def name_in(row: Row, column: str) -> str | None:
+    """A list of annotators names the several people behind a label, which is then no one's."""
+    value = row.get(column)
+    if not isinstance(value, str | int | float):
         return None
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # A table with a gap in a column of numbers turns 7 into 7.0.
-    return fields.text(value, "annotator").strip() or None
+    return fields.text(value, column).strip() or None
 
 
 def is_alpaca(row: Row) -> bool:

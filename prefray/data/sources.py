@@ -129,12 +129,13 @@ def find(source: DataSource, purpose: str) -> list[RowReader]:
         if source.subset or source.revision:
             raise PrefrayError(f"{source.path} is not on the hub, so it has no subset or revision")
         return files
-    is_hub_id = (
-        re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path) and suffix(source.path) not in SUFFIXES
-    )
-    if not is_hub_id:
+    if not is_hub_id(source.path):
         raise PrefrayError(f"no data file matches {source.path}")
     return [from_hub(source, purpose)]
+
+
+def is_hub_id(path: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", path)) and suffix(path) not in SUFFIXES
 
 
 def files_of(source: DataSource, purpose: str) -> list[RowReader]:

@@ -40,6 +40,7 @@ SCHEMA = pa.schema(
         "form": pa.string(),
         "weight": pa.float64(),
         "annotator": pa.string(),
+        "id": pa.string(),
         "record": pa.string(),  # Only where the row is read for its prompt; see data/prompts.py.
         "parts": pa.list_(PART),
         "pairs": pa.list_(PAIR),
@@ -83,6 +84,16 @@ class TokenTable:
         if name in PAIR_FIELDS:
             return self.pairs[name][pair].as_py()
         return self.lines[name][int(self.line_of_pair[pair])].as_py()
+
+    def with_pairs(self, **fields: pa.Array) -> "TokenTable":
+        """A table in which these fields of all pairs are replaced."""
+        columns = [fields.get(name, self.pairs[name].combine_chunks()) for name in PAIR.names]
+        ends = np.cumsum(pc.list_value_length(self.lines["pairs"]).to_numpy())
+        pairs = pa.StructArray.from_arrays(columns, fields=list(PAIR))
+        lists = pa.ListArray.from_arrays(np.append(0, ends).astype(np.int32), pairs)
+        return TokenTable(
+            self.lines.set_column(self.lines.column_names.index("pairs"), "pairs", lists)
+        )
 
     def largest_id(self) -> int:
         return pc.max(pc.list_flatten(self.parts["ids"])).as_py()

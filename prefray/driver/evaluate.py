@@ -1,5 +1,6 @@
 """Measure the policy on a set of pairs."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,10 +9,9 @@ import torch
 from torch import Tensor
 
 from prefray.data.groups import Scores
-from prefray.data.pairset import PairSet
 from prefray.driver.context import LoopContext
 from prefray.driver.reference_scores import ReferenceScores
-from prefray.model.objective import UNGUIDED, Guidance, Objective, PairObjective, Targets
+from prefray.model.objective import UNGUIDED, Guidance, Objective, Targets
 from prefray.model.source import ModelSource
 from prefray.workers import exact
 
@@ -24,7 +24,7 @@ def policy_scores(
 ) -> tuple[Tensor, Targets]:
     """The policy's scores of a whole set. This also completes its reference scores."""
     actors, scores, targets = context.actors, [], []
-    order = context.spec.scoring_order(reference.pairs)
+    order = reference.order
     for ready in context.progress.track(
         title, actors.prefetcher.batches(reference, order), len(order)
     ):
@@ -44,18 +44,18 @@ def evaluate_pairs(
     caveat = rounding_caveat(objective, logps, targets) if state.precision == "bf16" else {}
     is_cheap = context.actors.setup["device"] == "cpu" or FP32_COST * len(logps) <= state.pairs
     repeats = final and caveat and (is_cheap or caveat["below_rounding"])
-    if repeats and (found := exact_scores(context, held_out.pairs)):
+    if repeats and (found := exact_scores(context, held_out)):
         logps, reference = map(torch.from_numpy, found)
         targets, caveat = replace(targets, reference=reference), {}
-    if isinstance(objective, PairObjective):
-        state.margins = objective.compare(logps, targets).margin.numpy()
+    results, weights = objective.results(logps, targets)
+    state.held_out = {"results": results.numpy(), "weights": weights.numpy()}
     return pair_metrics(objective, logps, targets) | caveat
 
 
-def exact_scores(context: LoopContext, pairs: PairSet) -> tuple[Scores, Scores] | None:
+def exact_scores(context: LoopContext, held_out: ReferenceScores) -> tuple[Scores, Scores] | None:
     """The policy's and the reference's, in fp32. None if the trainer's ranks cannot give them."""
     models, trainers = context.spec.models, context.actors.trainers
-    order = context.spec.scoring_order(pairs)
+    pairs, order = held_out.pairs, held_out.order
 
     def scores(model: ModelSource, trained: bool) -> Scores | None:
         if not trainers.call(exact.hold, model, trained):
@@ -86,3 +86,10 @@ def pair_metrics(objective: Objective, logps: Tensor, targets: Targets) -> dict[
         {"accuracy": metrics.pop("rewards/accuracies")} if "rewards/accuracies" in metrics else {}
     )
     return {**accuracy, "loss": loss, "pairs": len(logps), **metrics}
+
+
+def merit(evaluation: dict[str, Any]) -> list[float]:
+    """Orders evaluations: by the win rate, then accuracy, then the loss. Empty if one is NaN."""
+    signs = {"win_rate": 1, "accuracy": 1, "loss": -1}
+    values = [sign * evaluation[k] for k, sign in signs.items() if evaluation.get(k) is not None]
+    return values if all(map(math.isfinite, values)) else []

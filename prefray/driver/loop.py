@@ -5,23 +5,28 @@ from typing import Any
 import numpy as np
 
 from prefray.driver.context import LoopContext
-from prefray.driver.evaluate import evaluate_pairs
+from prefray.driver.evaluate import evaluate_pairs, merit
 from prefray.driver.reference_scores import ScoredBatch
 from prefray.driver.schedule import learning_rate
 from prefray.driver.source import BatchSource
+from prefray.driver.start import note_start
 from prefray.model.objective import PairObjective
 
 
 def run_loop(context: LoopContext, source: BatchSource) -> None:
     state, batches = context.state, source.batches()
+    if not state.step:
+        note_start(context)
     if state.line:  # An actor was lost between an update and its conclusion.
         conclude(context, source, state.line)
     while state.step < context.spec.steps and not state.stopped:
         context.signals.check()
+        context.checkpoints.finish(wait=False)
         line = update(context, source, next(batches))
         if line["pairs"]:
             context.actors.note_kernels()
         conclude(context, source, line)
+    context.checkpoints.finish()
     context.signals.check()
     if state.evaluation is None:
         state.evaluation = evaluate(context, source)
@@ -40,13 +45,14 @@ def update(context: LoopContext, source: BatchSource, ready: ScoredBatch) -> dic
     spec, state, batch, done = context.spec, context.state, ready.batch, None
     measures: dict[str, Any] = {"loss": None}
     if batch:  # An online batch may have no pair.
-        rate = learning_rate(spec.config.train, state.step, spec.steps)
-        guidance = state.noise.guide(ready.indices, batch) if state.noise else ready.guidance
+        rate, guidance = learning_rate(spec.config.train, state.step, spec.steps), ready.guidance
+        if state.noise:
+            guidance = state.noise.guide(ready.indices, batch, ready.features)
         done = context.actors.trainers.step(batch, ready.reference, rate, guidance)
         measures, state.plan = done.metrics, done.plan
         if state.noise and isinstance(context.objective, PairObjective):
             margins = context.objective.margins(batch, done.scores, ready.reference)
-            measures |= state.noise.observe(ready.indices, batch, margins)
+            measures |= state.noise.observe(ready.indices, batch, margins, ready.features)
     measures |= source.trained(done)
     state.step, state.updates = state.step + 1, state.updates + bool(done)
     state.pairs, state.seconds = state.pairs + len(batch), context.clock()
@@ -58,8 +64,7 @@ def update(context: LoopContext, source: BatchSource, ready: ScoredBatch) -> dic
 def conclude(context: LoopContext, source: BatchSource, line: dict[str, Any]) -> None:
     """Evaluate, log and save."""
     spec, state = context.spec, context.state
-    interval = spec.config.eval.every or spec.order.steps_per_epoch
-    if state.step % interval == 0 or state.step == spec.steps:
+    if state.step % spec.eval_interval == 0 or state.step == spec.steps:
         state.evaluation = evaluate(context, source)
         line |= {f"eval/{name}": value for name, value in state.evaluation.items()}
     context.output.append("metrics.jsonl", [line])
@@ -67,13 +72,16 @@ def conclude(context: LoopContext, source: BatchSource, line: dict[str, Any]) ->
     context.progress.update(line, state.plan)
     answers = [callback(line) for callback in context.callbacks]
     state.stopped = any(answer is True or answer is np.True_ for answer in answers)
-    if (every := spec.config.checkpoint.every) and state.step % every == 0:
-        context.checkpoints.save(state, context.actors.trainers)
+    is_best = state.best_step == state.step < spec.steps  # The last weights are exported anyway.
+    if (every := spec.config.checkpoint.every) and (state.step % every == 0 or is_best):
+        context.checkpoints.begin(state, context.actors.trainers)
 
 
 def evaluate(context: LoopContext, source: BatchSource) -> dict[str, Any]:
     state = context.state
     final = state.stopped or state.step == context.spec.steps
-    return (
-        evaluate_pairs(context, state.eval_reference, final) if state.eval_reference else {}
-    ) | source.evaluate()
+    found = evaluate_pairs(context, state.eval_reference, final) if state.eval_reference else {}
+    found |= source.evaluate()
+    if (own := merit(found)) and own >= state.best.get("merit", own):
+        state.best = {"step": state.step, "merit": own}
+    return found

@@ -1,8 +1,11 @@
 """The reference's actors, behind the one interface that every caller uses."""
 
+import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +14,20 @@ from prefray.cluster.scatter import ScatteredCall
 from prefray.cluster.worker_group import WorkerGroup
 from prefray.config import TrainerConfig
 from prefray.data.groups import Group, Scores, by_group
-from prefray.driver.trainer_group import apply_plan
+from prefray.driver.trainer_group import TrainerGroup, apply_plan
 from prefray.model.load import Precision
 from prefray.model.memory import LARGEST_PACK, MemoryPlan
 from prefray.model.source import ModelSource, locate
 from prefray.storage import Folder, fetched
 from prefray.workers.reference import ReferenceWorker
+from prefray.workers.trainer import TrainerWorker
 
 
 class PendingScores(ScatteredCall[Scores]):
     """The reference's scores of some groups, which may not have come yet."""
 
     def by_reply(self) -> Scores:
-        return np.concatenate([np.zeros(0, np.float32), *self.result()])
+        return np.concatenate(self.result() or [np.zeros(0, np.float32)])
 
 
 class ReferenceGroup:
@@ -55,11 +59,18 @@ class ReferenceGroup:
         return apply_plan(self.workers, self.plan, config.compile)
 
     def score(self, groups: Sequence[Group]) -> PendingScores:
+        return self.share(ReferenceWorker.score, groups)
+
+    def read(self, groups: Sequence[Group], scored: bool = True) -> PendingScores:
+        """A row for each reply, with its score and then its pooled state."""
+        return self.share(partial(ReferenceWorker.read, scored=scored), groups)
+
+    def share(self, work: Callable[..., Scores], groups: Sequence[Group]) -> PendingScores:
         """Each actor gets a full pack at least, and the next call starts with the next actor."""
         tokens = sum(len(g.prompt) + sum(len(reply.ids) for reply in g.replies) for g in groups)
         actors = list(self.turns)[: min(len(groups), max(1, tokens // self.plan.tokens_per_pack))]
         self.turns.rotate(-len(actors))
-        return PendingScores(actors, score_groups, groups)
+        return PendingScores(actors, partial(score_groups, work=work), groups)
 
 
 def reference_from(
@@ -69,5 +80,46 @@ def reference_from(
         return ReferenceWorker(locate(str(local), trusted=trusted), precision, max_length, gpus)
 
 
-def score_groups(reference: ReferenceWorker, groups: list[Group]) -> list[Scores]:
-    return by_group(reference.score(groups), groups)
+def score_groups(
+    reference: ReferenceWorker, groups: list[Group], work: Callable[..., Scores]
+) -> list[Scores]:
+    return by_group(work(reference, groups), groups)
+
+
+class ReadyScores(NamedTuple):
+    """Like `PendingScores`, for scores that have come."""
+
+    scores: Scores
+    groups: Sequence[Group]
+    seconds: float
+
+    def result(self) -> list[Scores]:
+        return by_group(self.scores, self.groups)
+
+    def by_reply(self) -> Scores:
+        return self.scores
+
+
+class TrainerAsReference:
+    """Has the trainer do a reference's work: with its adapter off, or before its first update.
+
+    Its ranks must get their calls in one order, so only the main thread may use it.
+    """
+
+    turns = ()
+
+    def __init__(self, trainers: TrainerGroup, adapter_off: bool) -> None:
+        self.trainers, self.adapter_off = trainers, adapter_off
+
+    def score(self, groups: Sequence[Group]) -> ReadyScores:
+        answer = self.read(groups)
+        return answer._replace(scores=answer.scores[:, 0])
+
+    def read(self, groups: Sequence[Group], scored: bool = True) -> ReadyScores:
+        started = time.perf_counter()
+        work = (
+            TrainerWorker.read_base
+            if self.adapter_off
+            else partial(TrainerWorker.read, scored=scored)
+        )
+        return ReadyScores(self.trainers.call(work, groups), groups, time.perf_counter() - started)

@@ -1,22 +1,26 @@
 """The reference's scores of a data set: from the cache, or computed ahead of the trainer."""
 
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from prefray.data.groups import Batch, Group, Indices, Scores, select
-from prefray.data.order import by_rows
-from prefray.data.pairset import PairSet
-from prefray.driver.reference_group import PendingScores, ReferenceGroup
+from prefray.data.groups import Batch, Group, Indices, Scores, States, select
+from prefray.driver.reference_group import (
+    PendingScores,
+    ReadyScores,
+    ReferenceGroup,
+    TrainerAsReference,
+)
 from prefray.driver.score_cache import ScoreCache
 from prefray.model.objective import UNGUIDED, Guidance
+from prefray.noise.probe import Features
 
 BATCHES_AHEAD = 2
 """For each of the reference's actors."""
-LOOK_UP_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -30,19 +34,62 @@ class ScoredBatch:
     """A row for each example."""
     guidance: Guidance = UNGUIDED
     """For an objective that has no noise model to guide it."""
+    features: Features | None = None
+    """Of generated pairs, for the second opinion."""
+
+
+class Examples(Protocol):
+    """What the reference needs of a `PairSet`."""
+
+    @property
+    def parts(self) -> Indices: ...
+
+    @property
+    def replies(self) -> int: ...
+
+    def batch(self, indices: Indices) -> Batch: ...
+
+
+class PooledStates:
+    """Each reply's pooled state, in a temporary file, so that they need not fit in memory."""
+
+    def __init__(self, count: int) -> None:
+        self.known = np.zeros(count, bool)
+        self.values: States = np.zeros((0, 0), np.float16)
+
+    def put(self, slots: Indices, states: States) -> None:
+        if not self.values.size:
+            with tempfile.TemporaryFile() as file:
+                self.values = np.memmap(
+                    file, np.float16, "w+", shape=(len(self.known), states.shape[1])
+                )
+        self.values[slots], self.known[slots] = states, True
+
+    def differences(self, slots: Indices) -> Features:
+        return self.values[slots[:, 0]].astype(np.float32) - self.values[slots[:, 1]]
 
 
 class ReferenceScores:
     """Keeps a score for each reply of a set, as far as it is known. The others are NaN."""
 
-    def __init__(self, pairs: PairSet, has_reference: bool = True) -> None:
-        self.pairs, self.slots = pairs, pairs.parts[:, 1 : 1 + pairs.replies]
+    def __init__(
+        self,
+        pairs: Examples,
+        order: Sequence[Indices],
+        has_reference: bool = True,
+        with_states: bool = False,
+    ) -> None:
+        """`order` has the batches that the run needs."""
+        self.pairs, self.order, self.has_reference = pairs, order, has_reference
+        self.slots = pairs.parts[:, 1 : 1 + pairs.replies]
         """For each pair, the indices in `scores` of its replies."""
         count = int(self.slots.max()) + 1
         self.scores = np.full(count, np.nan if has_reference else 0, np.float32)
-        self.known = np.full(count, not has_reference)
-        self.needed = np.zeros(len(pairs), bool)
-        self.needed_replies = np.zeros(count, bool)
+        self.states = PooledStates(count) if with_states else None
+        self.known = np.full(count, not (has_reference or with_states))
+        self.needed = np.zeros(len(self.slots), bool)
+        for indices in order:
+            self.needed[indices] = True
         self.looked_up = False
 
     @property
@@ -56,7 +103,7 @@ class ReferenceScores:
 
     @property
     def is_complete(self) -> bool:
-        return not (self.needed_replies & ~self.known).any()
+        return not self.missing
 
     def read(self, indices: Indices) -> tuple[Batch, Indices]:
         """A batch, and the index in `scores` of each of its replies."""
@@ -65,40 +112,46 @@ class ReferenceScores:
         slots[batch.reply_numbers] = self.slots[indices]
         return batch, slots
 
-    def look_up(self, batches: Sequence[Indices], cache: ScoreCache) -> None:
-        """Note what these batches need, and take it from the cache where it is there."""
-        for indices in batches:
-            self.needed[indices] = True
-        self.needed_replies[self.slots[self.needed]] = True
-        # A resumed run goes by its checkpoint alone, as if it had never stopped.
-        if cache.database and not self.looked_up:
-            wanted = np.flatnonzero(self.needed)
-            for indices in by_rows(self.pairs.where(self.needed), LOOK_UP_ROWS):
-                batch, slots = self.read(wanted[indices])
-                self.scores[slots] = cache.get(batch.groups)
-            self.drop_partial(batches)
-            self.known = np.isfinite(self.scores)
-        self.looked_up = True
+    def unknown_batches(self) -> list[Indices]:
+        """Those that are the first to use a reply that has no score."""
+        found, seen = [], self.known.copy()
+        for indices in self.order:
+            if not seen[self.slots[indices]].all():
+                found.append(indices)
+                seen[self.slots[indices]] = True
+        return found
 
-    def drop_partial(self, batches: Sequence[Indices]) -> None:
+    def look_up(self, cache: ScoreCache) -> None:
         """The replies that a batch is the first to use are all cached, or are all scored again.
 
-        So their packs do not depend on the cache, and a run that starts over repeats itself.
+        So their packs do not depend on the cache, and a run that starts over repeats itself. A
+        resumed run goes by its checkpoint alone, as if it had never stopped.
         """
-        seen = np.zeros(len(self.scores), bool)
-        for indices in batches:
-            slots = self.slots[indices]
-            new, seen[slots] = slots[~seen[slots]], True
-            if np.isnan(self.scores[new]).any():
-                self.scores[new] = np.nan
+        seen = self.known.copy()
+        for indices in self.unknown_batches() if cache.database and not self.looked_up else []:
+            batch, slots = self.read(indices)
+            new = np.flatnonzero(~seen[slots])
+            groups, seen[slots] = select(batch.groups, new), True
+            scores = cache.get(groups) if self.has_reference else np.zeros(len(new), np.float32)
+            states = cache.get_states(groups) if self.states else []
+            if np.isfinite(scores).all() and all(map(len, states)):
+                self.put(slots[new], scores, np.array(states))
+        self.looked_up = True
+
+    def put(self, slots: Indices, scores: Scores, states: States) -> None:
+        new = ~self.known[slots]
+        self.scores[slots[new]], self.known[slots] = scores[new] if self.has_reference else 0, True
+        if self.states:
+            self.states.put(slots, states)
 
     def state_dict(self) -> dict[str, Any]:
         return {"logps": self.by_pair, "known": self.known[self.slots].all(1)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A run that has been made longer may have more pairs now."""
         known = state["known"][:, None] | np.isfinite(state["logps"])
-        self.scores[self.slots[known]] = state["logps"][known]
-        self.known[self.slots[known]], self.looked_up = True, True
+        slots = self.slots[: len(known)][known]
+        self.scores[slots], self.known[slots], self.looked_up = state["logps"][known], True, True
 
 
 class ScoreRequest(NamedTuple):
@@ -106,13 +159,18 @@ class ScoreRequest(NamedTuple):
 
     groups: list[Group]
     slots: Indices
-    answer: PendingScores
+    answer: PendingScores | ReadyScores
 
 
 class Prefetcher:
     """Completes batches with reference scores, asking a few batches ahead for each missing one."""
 
-    def __init__(self, group: ReferenceGroup | None, cache: ScoreCache, take_turns: bool) -> None:
+    def __init__(
+        self,
+        group: ReferenceGroup | TrainerAsReference | None,
+        cache: ScoreCache,
+        take_turns: bool = False,
+    ) -> None:
         """Processes that share CPU cores slow each other down, so there they `take_turns`."""
         self.group, self.cache, self.take_turns = group, cache, take_turns
 
@@ -124,18 +182,24 @@ class Prefetcher:
             numbers = np.flatnonzero(unasked[slots])
             unasked[slots] = False
             waiting.append(
-                (indices, batch, self.ask(select(batch.groups, numbers), slots[numbers]))
+                (indices, batch, self.ask(scores, select(batch.groups, numbers), slots[numbers]))
             )
             while len(waiting) > BATCHES_AHEAD * (len(self.group.turns) if self.group else 0):
                 yield self.collect(scores, *waiting.popleft())
         while waiting:
             yield self.collect(scores, *waiting.popleft())
 
-    def ask(self, groups: list[Group], slots: Indices) -> ScoreRequest | None:
+    def ask(
+        self, scores: ReferenceScores, groups: list[Group], slots: Indices
+    ) -> ScoreRequest | None:
         if not groups:
             return None
         assert self.group
-        answer = self.group.score(groups)
+        answer = (
+            self.group.read(groups, scores.has_reference)
+            if scores.states
+            else self.group.score(groups)
+        )
         if self.take_turns:
             answer.result()
         return ScoreRequest(groups, slots, answer)
@@ -144,7 +208,11 @@ class Prefetcher:
         self, scores: ReferenceScores, indices: Indices, batch: Batch, request: ScoreRequest | None
     ) -> ScoredBatch:
         if request:
-            found, new = request.answer.by_reply(), ~scores.known[request.slots]
-            scores.scores[request.slots[new]], scores.known[request.slots] = found[new], True
-            self.cache.put(request.groups, found)
+            rows = request.answer.by_reply().reshape(len(request.slots), -1)
+            found, states = rows[:, 0], rows[:, 1:].astype(np.float16)
+            scores.put(request.slots, found, states)
+            if scores.has_reference:
+                self.cache.put(request.groups, found)
+            if scores.states:
+                self.cache.put_states(request.groups, states)
         return ScoredBatch(indices, batch, scores.scores[scores.slots[indices]])

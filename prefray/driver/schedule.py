@@ -7,6 +7,7 @@ from prefray.config import TrainConfig
 
 def learning_rate(config: TrainConfig, done: int, steps: int) -> float:
     """transformers' schedules, except that a run of one update has no warm-up to waste it on."""
+    assert config.learning_rate
     warmup = min(math.ceil(config.warmup * steps), steps - 1)
     if done < warmup:
         return config.learning_rate * done / warmup

@@ -1,4 +1,4 @@
-"""Reference scores on disk, keyed by the weights, the arithmetic and the token ids."""
+"""Reference scores and states on disk, keyed by the weights, the arithmetic and the token ids."""
 
 import math
 import sqlite3
@@ -11,11 +11,13 @@ import numpy as np
 import xxhash
 
 from prefray.console import say
-from prefray.data.groups import Group, Scores
+from prefray.data.groups import Group, Scores, States
 
 MAX_SCORES = 10_000_000  # About 75 bytes each.
-SCHEMA = "CREATE TABLE IF NOT EXISTS scores (key BLOB UNIQUE NOT NULL, logp BLOB NOT NULL)"
-QUERY = "SELECT logp FROM scores WHERE key = ?"
+MAX_STATES = 2_000_000  # Up to 4 kB each.
+TABLES = ("scores", "states")
+SCHEMA = "CREATE TABLE IF NOT EXISTS {} (key BLOB UNIQUE NOT NULL, logp BLOB NOT NULL)"
+QUERY = "SELECT logp FROM {} WHERE key = ?"
 DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -41,7 +43,8 @@ class ScoreCache:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.database = sqlite3.connect(self.path, timeout=60)
             self.database.text_factory = bytes  # Damage can turn a blob into invalid text.
-            self.database.execute(SCHEMA)
+            for table in TABLES:
+                self.database.execute(SCHEMA.format(table))
 
     def keys(self, groups: Sequence[Group]) -> Iterator[bytes]:
         """One for each reply, so that it is found in whatever pair or group it comes again."""
@@ -53,25 +56,44 @@ class ScoreCache:
 
     def get(self, groups: Sequence[Group]) -> Scores:
         """Each reply's score, or NaN where the cache has none."""
-        scores = np.full(sum(len(group.replies) for group in groups), np.nan, np.float32)
-        with self.optional():
-            for index, key in enumerate(self.keys(groups)):
-                if self.database and (row := self.database.execute(QUERY, [key]).fetchone()):
-                    scores[index] = unpacked(key, row[0])
-        return scores
+        values = self.values("scores", groups)
+        return np.array([struct.unpack("<d", v)[0] if v else math.nan for v in values], np.float32)
+
+    def get_states(self, groups: Sequence[Group]) -> list[States]:
+        """Each reply's pooled state, which is empty where the cache has none."""
+        return [np.frombuffer(value, np.float16) for value in self.values("states", groups)]
 
     def put(self, groups: Sequence[Group], logps: Scores) -> None:
+        values = [struct.pack("<d", x) if math.isfinite(x) else b"" for x in logps.tolist()]
+        self.store("scores", groups, values, MAX_SCORES)
+
+    def put_states(self, groups: Sequence[Group], states: States) -> None:
+        self.store("states", groups, [state.tobytes() for state in states], MAX_STATES)
+
+    def values(self, table: str, groups: Sequence[Group]) -> list[bytes]:
+        values = [b""] * sum(len(group.replies) for group in groups)
+        with self.optional():
+            for index, key in enumerate(self.keys(groups) if self.database else []):
+                values[index] = self.value(table, key)
+        return values
+
+    def value(self, table: str, key: bytes) -> bytes:
+        """Empty if there is none, or if it fails its checksum."""
+        assert self.database
+        (stored,) = self.database.execute(QUERY.format(table), [key]).fetchone() or [None]
+        is_sound = isinstance(stored, bytes) and stored == checked(key, stored[:-8])
+        return stored[:-8] if is_sound else b""
+
+    def store(self, table: str, groups: Sequence[Group], values: list[bytes], most: int) -> None:
         if not self.database:
             return
-        scores = zip(self.keys(groups), logps.tolist(), strict=True)
-        rows = [(key, packed(key, logp)) for key, logp in scores if math.isfinite(logp)]
         with self.optional(), self.database as transaction:
-            for key, value in rows:
-                stored = transaction.execute(QUERY, [key]).fetchone()
-                if not stored or math.isnan(unpacked(key, stored[0])):
-                    transaction.execute("INSERT OR REPLACE INTO scores VALUES (?, ?)", (key, value))
-            oldest = "DELETE FROM scores WHERE rowid <= (SELECT max(rowid) FROM scores) - ?"
-            transaction.execute(oldest, [MAX_SCORES])
+            for key, value in zip(self.keys(groups), values, strict=True):
+                if value and not self.value(table, key):
+                    row = key, checked(key, value)
+                    transaction.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", row)
+            oldest = f"DELETE FROM {table} WHERE rowid <= (SELECT max(rowid) FROM {table}) - ?"
+            transaction.execute(oldest, [most])
 
     @contextmanager
     def optional(self) -> Iterator[None]:
@@ -92,15 +114,6 @@ class ScoreCache:
         self.database = None
 
 
-def packed(key: bytes, logp: float) -> bytes:
-    """A score, and a checksum that also ties it to its key."""
-    value = struct.pack("<d", logp)
+def checked(key: bytes, value: bytes) -> bytes:
+    """A value, and a checksum that also ties it to its key."""
     return value + xxhash.xxh3_64_digest(key + value)
-
-
-def unpacked(key: bytes, stored: object) -> float:
-    """NaN if it fails its checksum."""
-    if not (isinstance(stored, bytes) and len(stored) == 16):
-        return math.nan
-    logp: float = struct.unpack_from("<d", stored)[0]
-    return logp if stored == packed(key, logp) else math.nan

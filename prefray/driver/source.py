@@ -1,12 +1,16 @@
 """Where a run's batches come from. Offline and online training differ in nothing else."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
+import numpy as np
+
+from prefray.data.groups import select
 from prefray.driver.context import LoopContext
 from prefray.driver.online.sampler import Sampler
 from prefray.driver.reference_scores import ScoredBatch
+from prefray.driver.thumbs import MismatchedThumbs
+from prefray.model.objective import Guidance
 from prefray.workers.trainer import Update
 
 
@@ -33,9 +37,9 @@ class OfflineSource:
         self.context, self.sampler = context, sampler
 
     def batches(self) -> Iterator[ScoredBatch]:
-        spec, state, actors = self.context.spec, self.context.state, self.context.actors
-        remaining = itertools.islice(spec.order, state.step, None)
-        for batch in actors.prefetcher.batches(state.train_reference, remaining):
+        state, actors = self.context.state, self.context.actors
+        scores = state.train_reference
+        for batch in actors.prefetcher.batches(scores, scores.order[state.step :]):
             actors.release_idle(state)
             yield batch
 
@@ -47,3 +51,24 @@ class OfflineSource:
 
     def summary(self) -> dict[str, Any]:
         return {}
+
+
+class ThumbSource(OfflineSource):
+    """Gives thumbs in their order, with the mean log-ratio of replies to other prompts."""
+
+    kl = 0.0
+
+    def batches(self) -> Iterator[ScoredBatch]:
+        thumbs = self.context.state.train_reference.pairs
+        assert isinstance(thumbs, MismatchedThumbs)
+        for both in super().batches():
+            mismatched = select(both.batch.groups, both.batch.reply_numbers[:, 1])
+            policy = self.context.actors.trainers.score(mismatched)
+            self.kl = max(0.0, float(np.mean(policy - both.reference[:, 1])))
+            indices, guidance = thumbs.indices[both.indices], Guidance(baseline=self.kl)
+            yield ScoredBatch(
+                indices, thumbs.thumbs.batch(indices), both.reference[:, :1], guidance
+            )
+
+    def trained(self, update: Update | None) -> dict[str, Any]:
+        return {"kl": self.kl}

@@ -2,19 +2,21 @@
 
 from typing import Any
 
-import numpy as np
-
 from prefray.config import TrainerConfig
 from prefray.driver.reference_scores import ReferenceScores
+from prefray.driver.thumbs import MismatchedThumbs
 from prefray.model.load import Precision
 from prefray.model.memory import MemoryPlan
 from prefray.noise.model import NoiseModel
+from prefray.noise.opinion import Opinion
 from prefray.spec.run import RunSpec
 
 PLAIN = (
     *("step", "updates", "pairs", "seconds", "precision", "trainer"),
-    *("line", "evaluation", "margins", "stopped", "source"),
+    *("line", "evaluation", "stopped", "source"),
 )
+OPTIONAL = ("best", "held_out", "start")
+"""Format 1 lacks these."""
 
 
 class State:
@@ -35,8 +37,12 @@ class State:
         """The last update's metrics, until they are logged."""
         self.evaluation: dict[str, Any] | None = None
         """Of the present weights, if they have had one."""
-        self.margins = np.zeros(0, np.float32)
-        """Of the held-out pairs, at the last evaluation."""
+        self.held_out: dict[str, Any] = {}
+        """The `results` and `weights` of the held-out examples at the last evaluation."""
+        self.best: dict[str, Any] = {}
+        """The `step` of the best evaluation, and its `merit`."""
+        self.start: dict[str, Any] = {}
+        """Of the model before training: its `replies`, and its held-out `results`."""
         self.stopped = False
         """By a callback."""
         self.source: dict[str, Any] = {}
@@ -46,29 +52,48 @@ class State:
         self.noise: NoiseModel | None = None
         """Only pairs have one."""
         if config.loss.unit == "pairs":
-            self.noise = NoiseModel(config.loss, config.noise, size, pairs, config.train.max_steps)
-        self.train_reference = ReferenceScores(spec.train, bool(spec.models.reference))
+            self.noise = NoiseModel(config.loss, config.noise, size, pairs)
+        scored, batches = bool(spec.models.reference), [] if config.online else list(spec.order)
+        self.train_reference = ReferenceScores(spec.train, batches, scored, bool(self.opinion))
+        if config.loss.unit == "thumbs":
+            thumbs = MismatchedThumbs(spec)
+            self.train_reference = ReferenceScores(thumbs, thumbs.order)
         self.eval_reference = (
-            ReferenceScores(spec.eval, bool(spec.models.reference)) if spec.eval else None
+            ReferenceScores(spec.eval, spec.scoring_order(spec.eval), scored) if spec.eval else None
         )
+
+    @property
+    def opinion(self) -> Opinion | None:
+        """That of an offline run on pairs."""
+        opinion = self.noise and self.noise.opinion
+        return opinion if isinstance(opinion, Opinion) else None
+
+    @property
+    def best_step(self) -> int | None:
+        return self.best.get("step")
+
+    @property
+    def sets(self) -> list[ReferenceScores]:
+        return list(filter(None, [self.train_reference, self.eval_reference]))
+
+    def keep_scores_of(self, other: "State") -> None:
+        """When a run goes back to its start, what the reference has done still holds."""
+        if not self.step:
+            self.train_reference, self.eval_reference = other.train_reference, other.eval_reference
+            if self.opinion and other.opinion:
+                self.opinion.load_state_dict(other.opinion.state_dict())
 
     @property
     def missing(self) -> int:
         """Pairs that the run needs, and that have no reference score yet."""
-        return sum(
-            scored.missing for scored in (self.train_reference, self.eval_reference) if scored
-        )
-
-    @property
-    def has_all_scores(self) -> bool:
-        return all(s.is_complete for s in (self.train_reference, self.eval_reference) if s)
+        return sum(scores.missing for scores in self.sets if scores.has_reference)
 
     def parts(self) -> dict[str, NoiseModel | ReferenceScores]:
         parts = {"noise": self.noise, "train": self.train_reference, "eval": self.eval_reference}
         return {name: part for name, part in parts.items() if part}
 
     def state_dict(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in (*PLAIN, "plan")}
+        plain = {name: getattr(self, name) for name in (*PLAIN, *OPTIONAL, "plan")}
         return plain | {name: part.state_dict() for name, part in self.parts().items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -78,3 +103,7 @@ class State:
         self.plan = MemoryPlan(*saved["plan"])
         for name, part in self.parts().items():
             part.load_state_dict(saved[name])
+        vars(self).update({name: saved.get(name, {}) for name in OPTIONAL})
+        if self.opinion and (self.opinion.is_formed or "opinion" not in saved["noise"]):
+            self.train_reference.states = None
+            self.train_reference.known |= not self.train_reference.has_reference

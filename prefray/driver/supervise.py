@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 from prefray.cluster.connect import connected
 from prefray.console import say
@@ -14,9 +14,8 @@ from prefray.driver.online.cores import halve_cores
 from prefray.driver.online.sampler import Sampler
 from prefray.driver.online.source import OnlineSource
 from prefray.driver.signals import Signals
-from prefray.driver.source import BatchSource, OfflineSource
+from prefray.driver.source import BatchSource, OfflineSource, ThumbSource
 from prefray.driver.state import State
-from prefray.driver.thumbs import ThumbSource
 from prefray.errors import ActorLost, MemoryKill, PrefrayError, UpdateRefused
 from prefray.losses import LossFunction
 from prefray.model.memory import MemoryPlan, OutOfMemory
@@ -58,7 +57,7 @@ class Supervisor:
 
     def run[T](self, finish: Callable[[LoopContext, BatchSource], T]) -> T:
         """Train to the end, and return what `finish` makes of it while the actors are still up."""
-        with connected(), closing(self.actors):
+        with connected(), closing(self):
             while True:
                 signals = Signals()
                 try:
@@ -94,22 +93,32 @@ class Supervisor:
                 except UpdateRefused as error:
                     if not state.updates:
                         raise
+                    self.checkpoints.finish()
                     saved = export(context, f"model-step-{state.step}")
                     raise UpdateRefused(f"{error}. The last good weights are in {saved}") from None
                 return finish(context, source)
+
+    def close(self) -> None:
+        """A save that is still going on fails once its ranks are gone."""
+        self.actors.close()
+        with suppress(PrefrayError):
+            self.checkpoints.finish()
 
     def recover(self, lost: ActorLost) -> None:
         self.restarts += 1
         say(f"Restart {self.restarts} of {self.spec.config.cluster.restarts}: {lost}")
         if self.actors.holds(self.state):
             return
-        self.actors.close()
+        self.close()
         before, self.state = self.state, self.restored()
         self.state.precision, self.state.plan = before.precision, before.plan
+        self.state.keep_scores_of(before)
         if isinstance(lost, OutOfMemory):
             self.state.plan = lost.plan
         elif isinstance(lost, MemoryKill) and before.plan:
-            self.state.plan = MemoryPlan(before.plan.tokens_per_pack // 2 or 1, recompute=True)
+            self.state.plan = MemoryPlan(
+                before.plan.tokens_per_pack // 2 or 1, True, before.plan.recompute
+            )
         if self.state.plan and self.state.plan != before.plan:
             say(f"From now on it uses {plan_words(self.state.plan)}")
 

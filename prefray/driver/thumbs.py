@@ -1,65 +1,39 @@
-"""Batches for KTO, each with its estimate of the KL between the policy and the reference."""
+"""The examples of a KTO run, each with a reply to another prompt, for its estimate of the KL."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefray.data.groups import Batch, Group, Indices, Reply
-from prefray.driver.reference_group import PendingScores
-from prefray.driver.reference_scores import ScoredBatch
-from prefray.driver.source import OfflineSource
-from prefray.model.objective import Guidance
-from prefray.workers.trainer import Update
+from prefray.data.groups import Batch, Indices, Reply
+from prefray.spec.run import RunSpec
 
 
-class PendingThumbs(NamedTuple):
-    """A batch, its mismatched replies, and the reference's scores of both to come."""
+class MismatchedThumbs:
+    """For each place in the run's order: a prompt, its own reply, and that of the place before."""
 
-    indices: Indices
-    batch: Batch
-    mismatched: list[Group]
-    reference: PendingScores
+    replies = 2
 
+    def __init__(self, spec: RunSpec) -> None:
+        self.thumbs, self.max_length = spec.train, spec.models.max_length
+        batches = list(spec.order)
+        self.indices = np.concatenate(batches)
+        places = np.arange(len(self.indices))
+        self.order = np.split(places, np.cumsum(list(map(len, batches)))[:-1])
+        self.parts = np.stack([places, 2 * places, 2 * places + 1], axis=1)
 
-class ThumbSource(OfflineSource):
-    """Gives thumbs in their order, with the mean log-ratio of replies to other prompts.
-
-    The reference scores a prompt's own reply and its mismatched one together, a batch ahead.
-    """
-
-    kl = 0.0
-
-    def batches(self) -> Iterator[ScoredBatch]:
-        spec, actors = self.context.spec, self.context.actors
-        asked = map(self.ask, itertools.islice(spec.order, self.context.state.step, None))
-        current = next(asked, None)
-        while current:
-            (indices, batch, mismatched, answer), current = current, next(asked, None)
-            policy = actors.trainers.score(mismatched)
-            reference = answer.by_reply().reshape(-1, 2)
-            self.kl = max(0.0, float(np.mean(policy - reference[:, 1])))
-            yield ScoredBatch(indices, batch, reference[:, :1], Guidance(baseline=self.kl))
-
-    def ask(self, indices: Indices) -> PendingThumbs:
-        spec, actors = self.context.spec, self.context.actors
-        batch = spec.train.batch(indices)
+    def batch(self, indices: Indices) -> Batch:
+        """For the places of one update."""
+        batch = self.thumbs.batch(self.indices[indices])
         examples = [batch.replies[number] for number in batch.reply_numbers[:, 0]]
-        mismatched, both = [], []
-        for index, (group, reply) in enumerate(examples):
-            other = cut(examples[index - 1][1], spec.models.max_length - len(group.prompt))
-            mismatched.append(replace(group, replies=[other]))
-            both.append(replace(group, replies=[reply, other]))
-        assert actors.reference
-        answer = actors.reference.score(both)
-        if actors.prefetcher.take_turns:
-            answer.result()
-        return PendingThumbs(indices, batch, mismatched, answer)
-
-    def trained(self, update: Update | None) -> dict[str, Any]:
-        return {"kl": self.kl}
+        groups = [
+            replace(
+                group, replies=[own, cut(examples[n - 1][1], self.max_length - len(group.prompt))]
+            )
+            for n, (group, own) in enumerate(examples)
+        ]
+        return replace(
+            batch, groups=groups, reply_numbers=np.arange(2 * len(groups)).reshape(-1, 2)
+        )
 
 
 def cut(reply: Reply, room: int) -> Reply:

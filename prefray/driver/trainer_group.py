@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Concatenate
 
 from prefray.backends.base import PolicySpec
+from prefray.cluster import background
 from prefray.cluster.actor import Pending, gather
 from prefray.cluster.rendezvous import host_rendezvous, join_ranks
-from prefray.cluster.scatter import ScatteredCall
 from prefray.cluster.worker_group import WorkerGroup
 from prefray.console import say
 from prefray.data.groups import Batch, Group, Scores
@@ -34,6 +35,7 @@ class TrainerGroup:
         """Returns while the model is still loading."""
         self.workers, self.updates, self.config = workers, 0, policy.trainer
         self.is_distributed = policy.trainer.is_distributed
+        self.patience = STORAGE_PATIENCE * workers.actors[0].timeout
         self.sound = False
         """Whether the weights are those after `updates`, with every rank free to save them."""
         workers.refuse_unseen(policy.source.folders, "the model")
@@ -46,20 +48,24 @@ class TrainerGroup:
             gather(joining)
         self.loading = workers.create(TrainerWorker, policy, objective)
 
-    def prepare(self, longest_pair: int, plan: MemoryPlan | None = None) -> MemoryPlan:
+    def prepare(
+        self, longest_pair: int, plan: MemoryPlan | None = None, reserved: float = 0
+    ) -> MemoryPlan:
         """Wait for the model. Follow `plan`, or else the one that suits the tightest rank."""
         gather(self.loading)
         if plan is None:
-            crowds = Counter(
-                location.node for location in self.workers.locations if location.device == "cpu"
-            )
-            sharers = max(crowds.values(), default=1)
-            plans = gather(self.workers.call(TrainerWorker.plan, longest_pair, sharers))
-            recompute = any(plan.recompute for plan in plans)
-            plan = MemoryPlan(min(plan.tokens_per_pack for plan in plans), recompute)
+            sharers = self.neighbours if self.workers.locations[0].device == "cpu" else 1
+            plans = gather(self.workers.call(TrainerWorker.plan, longest_pair, sharers, reserved))
+            tokens, recompute, offload = zip(*plans, strict=True)
+            plan = MemoryPlan(min(tokens), any(recompute), any(offload))
         self.path = apply_plan(self.workers, plan, self.config.compile)
         self.sound = True
         return plan
+
+    @property
+    def neighbours(self) -> int:
+        """The most ranks on one node."""
+        return max(Counter(location.node for location in self.workers.locations).values())
 
     def call[**P, T](
         self,
@@ -89,8 +95,8 @@ class TrainerGroup:
         **kwargs: P.kwargs,
     ) -> None:
         """A call that moves the whole model to or from storage, which may take far longer."""
-        limit = STORAGE_PATIENCE * self.workers.actors[0].timeout
-        self.wait([replace(call, timeout=limit) for call in self.ask(method, *args, **kwargs)])
+        calls = self.ask(method, *args, **kwargs)
+        self.wait([replace(call, timeout=self.patience) for call in calls])
 
     def check(self) -> None:
         """Find out whether the ranks went down with another role, as on a lost node."""
@@ -119,12 +125,20 @@ class TrainerGroup:
     def score(self, groups: Sequence[Group]) -> Scores:
         return self.call(TrainerWorker.score, groups)
 
-    def save(self, folder: Folder) -> None:
-        self.store(TrainerWorker.save, folder)
+    def begin_save(self, folder: Folder) -> Callable[[], object]:
+        self.store(background.begin, TrainerWorker.begin_save, folder, self.neighbours)
+        return partial(background.results, self.workers.actors, self.patience)
 
     def digest_files(self, paths: Sequence[Folder]) -> list[str]:
         """Each rank reads a share, so that a large model does not pass through the driver."""
-        return ScatteredCall(self.workers.actors, digest_share, paths).result()
+        if not (actors := self.workers.actors):
+            raise ActorLost("the trainer is gone")
+        shares = [paths[rank :: len(actors)] for rank in range(len(actors))]
+        gather(
+            [a.call(background.begin, digesting, s) for a, s in zip(actors, shares, strict=True)]
+        )
+        found = background.results(actors, self.patience)
+        return [found[n % len(actors)][n // len(actors)] for n in range(len(paths))]
 
     def load(self, folder: Folder, updates: int, ranks: int) -> None:
         self.store(TrainerWorker.load, folder, updates, ranks)
@@ -134,8 +148,8 @@ class TrainerGroup:
         self.workers.refuse_unseen([output] if isinstance(output, Path) else [], "the output")
 
 
-def digest_share(_: TrainerWorker, paths: list[Folder]) -> list[str]:
-    return digest_files(paths)
+def digesting(_: TrainerWorker, paths: Sequence[Folder]) -> Callable[[], list[str]]:
+    return partial(digest_files, paths)
 
 
 def apply_plan(workers: WorkerGroup[Any], plan: MemoryPlan, compile: bool) -> str:

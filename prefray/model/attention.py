@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,7 +81,7 @@ def choose_kernel(
     query: Tensor, value: Tensor, segments: Segments, window: int | None, modified: bool
 ) -> str:
     """The last two go segment by segment: `eager` is the model's own code."""
-    if not modified and has_flash(query, value):
+    if query.is_meta or (not modified and has_flash(query, value)):  # Meta is a trace of memory.
         return "flash"
     if not modified and has_blocked(query, segments, window):
         return "blocked"
@@ -168,15 +169,25 @@ def by_segment(
             own = sys.modules[type(module).__module__].eager_attention_forward
             output = own(module, q, k, v, causal_bias(q, k, window), scaling=scale, **modifiers)[0]
         else:
-            square = q.shape[2] == k.shape[2] and (window is None or window >= k.shape[2])
-            bias = None if square else causal_bias(q, k, window)
-            if q.is_cuda:  # There, only the quadratic kernel takes grouped heads in fp32.
-                k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-            output = scaled_dot_product_attention(
-                q, k, v, bias, is_causal=square, scale=scale, enable_gqa=q.is_cpu
-            ).transpose(1, 2)
+            output = fused(q, k, v, window, scale).transpose(1, 2)
         outputs.append(output)
     return torch.cat(outputs, dim=1)[0]
+
+
+def fused(query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
+    """torch's own kernel, for queries that are the last of the keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    if query.is_cuda:  # There, only the quadratic kernel takes grouped heads in fp32.
+        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    attend = partial(scaled_dot_product_attention, scale=scale, enable_gqa=query.is_cpu)
+    if queries == keys and (window is None or window >= keys):
+        return attend(query, key, value, is_causal=True)
+    if query.is_cuda:
+        return attend(query, key, value, causal_bias(query, key, window))
+    # With the queries reversed, each row of the mask is the last one shifted, so a line holds all.
+    line = query.new_full((queries + keys,), -torch.inf)
+    line[max(0, keys - (window or keys)) : keys] = 0
+    return attend(query.flip(2), key, value, line.as_strided((queries, keys), (1, 1))).flip(2)
 
 
 def causal_bias(query: Tensor, key: Tensor, window: int | None) -> Tensor:

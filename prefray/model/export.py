@@ -28,11 +28,14 @@ def write_model(
     groups: Iterable[Weights],
     folder: Folder,
     file_bytes: int,
+    dtype: torch.dtype,
 ) -> None:
-    """All in fp32: transformers takes the type of a file's first weight for that of the rest."""
+    """All in one type: transformers takes the type of a file's first weight for the others'."""
     places: dict[str, str] = {}
     total = 0
-    on_cpu = ({name: widened(weight.cpu()) for name, weight in group.items()} for group in groups)
+    on_cpu = (
+        {name: cast(weight.cpu(), dtype) for name, weight in group.items()} for group in groups
+    )
     for number, (weights, last) in enumerate(bucketed(on_cpu, min(file_bytes, FILE_BYTES)), 1):
         name = "model.safetensors" if last and number == 1 else f"model-{number:05}.safetensors"
         stored = as_stored(model, weights)
@@ -44,7 +47,7 @@ def write_model(
         weights.clear()
     config.architectures = [type(model).__name__]
     for part in filter(None, [config, *(getattr(config, name) for name in config.sub_configs)]):
-        part.dtype = torch.float32
+        part.dtype = dtype
         vars(part).pop("quantization_config", None)
     with staged(folder) as local:
         if number > 1:
@@ -57,8 +60,8 @@ def write_model(
             model.generation_config.to_json_file(local / "generation_config.json")
 
 
-def widened(weight: Tensor) -> Tensor:
-    return weight.float() if weight.is_floating_point() else weight
+def cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype) if weight.is_floating_point() else weight
 
 
 def save_weights(weights: Weights, path: Path) -> None:

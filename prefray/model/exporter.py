@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from prefray.model import lora
-from prefray.model.export import FILE_BYTES, Weights, write_model
+from prefray.model.export import FILE_BYTES, Weights, cast, write_model
 from prefray.model.load import Precision, mapped, read_mapped
 from prefray.model.processor import ProcessorFiles
 from prefray.model.source import PEFT_PREFIX, ModelSource
@@ -76,7 +76,9 @@ class Exporter:
             if not weight.requires_grad and ".original_module." not in name
         }
 
-    def write_adapter(self, trained: Weights, folder: Folder) -> None:
+    def write_adapter(
+        self, trained: Weights, folder: Folder, dtype: torch.dtype = torch.float32
+    ) -> None:
         weights = lora.adapter_weights(self.model, trained)
         settings = copy.deepcopy(self.model.peft_config[lora.NAME])
         settings.inference_mode, settings.revision = True, self.source.commit
@@ -92,10 +94,14 @@ class Exporter:
         if self.towers and type(self.whole) is not type(self.model) and not self.source.adapter:
             settings.exclude_modules = lora.pattern_of(sorted({*self.towers, *towers(self.model)}))
         with staged(folder) as local:
-            lora.save_adapter({PEFT_PREFIX + k: w for k, w in weights.items()}, settings, local)
+            lora.save_adapter(
+                {PEFT_PREFIX + k: cast(w, dtype) for k, w in weights.items()}, settings, local
+            )
         self.processor.write(folder)
 
-    def write_model(self, fetch: Fetch, folder: Folder, ranks: int) -> None:
+    def write_model(
+        self, fetch: Fetch, folder: Folder, ranks: int = 1, dtype: torch.dtype = torch.float32
+    ) -> None:
         config = copy.deepcopy(self.whole.config)
         if self.whole is not self.model:
             config.get_text_config().vocab_size = self.model.config.get_text_config().vocab_size
@@ -106,7 +112,12 @@ class Exporter:
         size = sum(getattr(w, "ds_numel", w.numel()) for w in self.model.parameters())
         groups = chain(self.language_weights(fetch), [self.untrained] if self.untrained else [])
         write_model(
-            self.whole, config, groups, folder, 4 * size // ranks if ranks > 1 else FILE_BYTES
+            self.whole,
+            config,
+            groups,
+            folder,
+            4 * size // ranks if ranks > 1 else FILE_BYTES,
+            dtype,
         )
         self.processor.write(folder)
 

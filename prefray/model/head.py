@@ -1,6 +1,7 @@
 """From final hidden states to the log-probabilities of the targets."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from transformers import PreTrainedModel
 from prefray.model.towers import is_multimodal, language_decoder, output_head
 
 # Logits that are in fp32 at one time. On a CPU they should stay in the processor's cache.
-BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 27}
+BLOCK_ELEMENTS = {"cpu": 1 << 20, "cuda": 1 << 27, "meta": 1 << 27}
 
 
 class IdentityDecoder(nn.Module):
@@ -78,3 +79,24 @@ def fusable_target_logps(logits: Tensor, targets: Tensor) -> Tensor:
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     wide = logits.float()
     return wide.where(is_target, 0).sum(1) - wide.logsumexp(1)
+
+
+class FrozenHead(torch.autograd.Function):
+    """Goes through a head that is not trained, and back at once, so its logits are never kept.
+
+    A token's gradient is then known but for one factor, which the loss gives later.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: Callable[[Tensor, Tensor], Tensor], hidden: Tensor, targets: Tensor
+    ) -> Tensor:
+        with torch.enable_grad():
+            logps = head(hidden := hidden.detach().requires_grad_(), targets)
+            ctx.save_for_backward(*torch.autograd.grad(logps.sum(), hidden))
+        return logps.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
+        (directions,) = ctx.saved_tensors
+        return None, (directions * grad[:, None]).to(directions.dtype), None

@@ -1,19 +1,22 @@
 """Load a model's weights."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.activations import NewGELUActivation
 from transformers.utils import logging
 
+from prefray.config import LoraConfig
 from prefray.errors import PrefrayError, explained
-from prefray.model.lora import base_name
+from prefray.model.lora import adapt, base_name, is_adapted
+from prefray.model.quantize import quantise
 from prefray.model.reward import HEAD_WEIGHT, start_head
 from prefray.model.source import ModelSource, embedding_rows
 from prefray.model.towers import without_encoders, without_speech
@@ -48,6 +51,26 @@ def owned(model: PreTrainedModel) -> PreTrainedModel:
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.clone()
     return model
+
+
+def load_adapted(
+    source: ModelSource, precision: Precision, new: LoraConfig | None = None, seed: int = 0
+) -> PreTrainedModel:
+    """Like `load`, with the source's adapter or else a `new` one, and quantised if it says so."""
+    model = (mapped if source.quantize else load)(source, precision)
+    adapt(model, source, new, seed)
+    if source.quantize:
+        quantise_base(model, precision)
+        for weight in (weight for weight in model.parameters() if not weight.requires_grad):
+            weight.data = weight.data.to(DTYPES[precision])
+        owned(model)
+    return model
+
+
+def quantise_base(model: PreTrainedModel, precision: Precision) -> None:
+    if not is_adapted(model):
+        model.requires_grad_(False)
+    quantise(model, local_device(), DTYPES[precision])
 
 
 def mapped(source: ModelSource, precision: Precision) -> PreTrainedModel:
@@ -90,12 +113,17 @@ def dequantising(source: ModelSource) -> dict[str, Any]:
     return {"config": config}
 
 
-def move_to_device(module: nn.Module, trained: torch.dtype, frozen: torch.dtype) -> None:
+def move_to_device(
+    module: nn.Module,
+    trained: torch.dtype,
+    frozen: torch.dtype,
+    value: Callable[[Tensor], Tensor] = Tensor.detach,
+) -> None:
     """Copy a mapped module's weights to this process's device, except any already sharded."""
     for weight in module.parameters():
         if not (isinstance(weight, DTensor) or hasattr(weight, "ds_id")):
             dtype = trained if weight.requires_grad else frozen
-            weight.data = weight.data.to(local_device(), dtype, copy=True)
+            weight.data = value(weight).to(local_device(), dtype, copy=True)
     for buffer in module.buffers():
         buffer.data = buffer.data.to(local_device(), copy=True)
 

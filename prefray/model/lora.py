@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +77,32 @@ def randomise(model: nn.Module, seed: int) -> None:
             weight.uniform_(-bound, bound, generator=generator)
 
 
+def resolved(model: nn.Module) -> dict[str, Any] | None:
+    """The adapter's settings, with the kinds of layer that it is really in."""
+    if not is_adapted(model):
+        return None
+    settings = vars(model)["peft_config"][NAME]
+    layers = {
+        name.rpartition(".")[2] for name, part in model.named_modules() if hasattr(part, "lora_A")
+    }
+    return {"rank": settings.r, "alpha": settings.lora_alpha, "targets": sorted(layers)}
+
+
 def is_adapted(model: nn.Module) -> bool:
     return hasattr(model, "peft_config")
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """peft's own switch also freezes the adapter, which a sharded model does not survive."""
+    layers = [part for part in model.modules() if hasattr(part, "lora_A")]
+    for layer in layers:
+        vars(layer)["_disable_adapters"] = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            vars(layer)["_disable_adapters"] = False
 
 
 def base_name(name: str) -> str:

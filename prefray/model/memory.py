@@ -1,24 +1,21 @@
 """Derive the token budget, and whether to recompute activations, from the memory at hand."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import torch
-from torch import Tensor
-from transformers import PreTrainedModel
 
 from prefray.config import TrainerConfig
 from prefray.errors import ActorLost
-from prefray.model.probe import probe_groups
-from prefray.model.score import Scorer, decoder_layers
 
 LARGEST_PACK = {"cpu": 2048, "cuda": 16384}
 """Larger packs are no faster."""
 SMALLEST_PACK = {"cpu": 1, "cuda": 2048}
 """Smaller packs cost more time than recomputing does."""
-USABLE = 0.7
-"""The rest is for temporaries, fragmentation, and a reference on the same device."""
+USABLE = 0.8
+"""Of the memory that is spare. The rest is for fragmentation."""
 
 
 class MemoryPlan(NamedTuple):
@@ -26,6 +23,8 @@ class MemoryPlan(NamedTuple):
 
     tokens_per_pack: int
     recompute: bool
+    offload: bool = False
+    """Layers' inputs wait in the host's memory, and feed-forward parts take tokens in chunks."""
 
 
 class OutOfMemory(ActorLost):
@@ -39,84 +38,33 @@ class OutOfMemory(ActorLost):
         return "a trainer ran out of memory"
 
 
-class TokenBytes(NamedTuple):
-    """What a token needs for the backward pass."""
-
-    kept: float
-    recomputed: float
-
-
-class StateBytes(NamedTuple):
-    """What a rank holds besides activations."""
-
-    weights: int
-    """The working and the master weights."""
-    coming: int
-    """The fp32 gradient and Adam's two moments, which the first update allocates."""
-
-
-def state_bytes(model: PreTrainedModel, trainer: TrainerConfig, width: int) -> StateBytes:
-    """For a model that is not yet sharded, and that computes in `width` bytes."""
-    total, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
-    ranks = trainer.workers
-    if stage := trainer.zero_stage:
-        shard = 0 if trainer.offload else 4 * trained // ranks
-        working = width * total // (ranks if stage == 3 else 1)
-        return StateBytes(working + shard, 4 * trained // (ranks if stage > 1 else 1) + 2 * shard)
-    working = width * trained if ranks == 1 and width < 4 else 0
-    weights = width * (total - trained) + 4 * trained + working
-    return StateBytes(weights // ranks, 12 * trained // ranks)
+def thrift(asked: TrainerConfig) -> list[tuple[bool, bool]]:
+    """The values of `recompute` and `offload` that a plan may have, from the fastest."""
+    ways = [(False, False), (True, False), (True, True)]
+    return [way for way in ways if asked.recompute in (None, way[0])]
 
 
 def choose_plan(
     spare: float,
-    needs: TokenBytes,
+    peak: Callable[[MemoryPlan], float],
     longest: int,
     device: str,
-    tokens: int | None,
-    recompute: bool | None,
+    asked: TrainerConfig,
 ) -> MemoryPlan:
-    """Fill in `tokens` and `recompute`, where they are None, so that `spare` bytes are enough."""
-    usable = USABLE * spare
-    if recompute is None:
-        recompute = needs.kept * max(longest, tokens or SMALLEST_PACK[device]) > usable
-    fitting = int(usable / (needs.recomputed if recompute else needs.kept))
-    return MemoryPlan(tokens or max(1, min(fitting, LARGEST_PACK[device])), recompute)
-
-
-def measure(scorer: Scorer) -> TokenBytes:
-    """Count what autograd keeps for a pair that is nearly all reply, the costliest kind."""
-    sizes: dict[int, int] = {}
-
-    def note(tensor: Tensor) -> Tensor:
-        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    groups = probe_groups(scorer.model, [(2, 16, 16)])
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        scorer(groups)
-    for parameter in scorer.model.parameters():
-        sizes.pop(parameter.untyped_storage().data_ptr(), None)
-    width = scorer.model.dtype.itemsize
-    return token_bytes(scorer.model, sum(sizes.values()) / scorer.cost(groups[0]), width)
-
-
-def estimate_token_bytes(model: PreTrainedModel, width: int) -> TokenBytes:
-    """Like `measure`, from the shapes alone, for a model whose weights are not loaded.
-
-    Around each matrix, autograd keeps about one value for each of its inputs and outputs.
-    """
-    embedding = model.get_input_embeddings().weight
-    matrices = [w for layer in decoder_layers(model) for w in layer.parameters() if w.ndim > 1]
-    values = sum(sum(matrix.shape[-2:]) for matrix in matrices) * 1.3 + len(embedding)
-    return token_bytes(model, values * width, width)
-
-
-def token_bytes(model: PreTrainedModel, kept: float, width: int) -> TokenBytes:
-    """Recomputing keeps each layer's input, and holds one layer with its gradients at a time."""
-    layers = max(1, len(decoder_layers(model)))
-    inputs = layers * model.get_input_embeddings().weight.shape[1] * width
-    return TokenBytes(kept, recomputed=min(kept, inputs + 2 * kept / layers))
+    """The fastest plan whose `peak` is within `spare` bytes, or else the smallest."""
+    usable, largest = USABLE * spare, LARGEST_PACK[device]
+    least = max(longest, asked.tokens_per_pack or SMALLEST_PACK[device])
+    for way in thrift(asked):
+        if (low := peak(MemoryPlan(least, *way))) <= usable:
+            break
+    if asked.tokens_per_pack or least >= largest:
+        return MemoryPlan(asked.tokens_per_pack or largest, *way)
+    if low > usable:
+        return MemoryPlan(max(1, int(least * usable / low)), *way)
+    if (high := peak(MemoryPlan(largest, *way))) <= usable:
+        return MemoryPlan(largest, *way)
+    # The peak is convex in the tokens, so it stays under this line.
+    return MemoryPlan(int(least + (largest - least) * (usable - low) / (high - low)), *way)
 
 
 def free_bytes(device: torch.device) -> float:

@@ -21,14 +21,20 @@ TOKEN_ERROR = 0.03
 
 @dataclass(frozen=True)
 class Doubt:
-    """A label is doubted by sigmoid(threshold - slope * margin), and loses that much weight."""
+    """A label is right with the chance q, the sigmoid of `log_odds` plus `slope` times its margin.
 
+    It is weighed by |2q - 1|, and reversed where q is under a half. With a slope it is only weighed
+    by q, since a policy that reverses labels by its present margins learns its own mistakes.
+    """
+
+    log_odds: NDArray[np.float64]
+    """Infinite for a label that is to count as it is."""
     slope: float
-    thresholds: NDArray[np.float64]
-    reverse: float
-    """The share of the lost weight that goes to the opposite label."""
-    kept: float
-    """The mean weight that remains. Dividing by it keeps Adam's steps from shrinking."""
+    mean_weight: float
+    """Dividing by it keeps Adam's steps from shrinking."""
+
+    def sets_aside(self, margins: NDArray[np.float32]) -> NDArray[np.bool_]:
+        return self.log_odds + self.slope * margins < 0
 
 
 @dataclass(frozen=True)
@@ -38,19 +44,9 @@ class Guidance:
     epsilon: float = 0.0
     offsets: NDArray[Any] | None = None
     """Added to each margin inside the loss."""
-    trust: NDArray[np.float64] | None = None
-    """Multiplies each weight. A negative one reverses its label."""
     doubt: Doubt | None = None
     baseline: float = 0.0
     """The log-ratio above which KTO counts a reply as a gain."""
-
-    def sets_aside(self, margins: NDArray[np.float32]) -> NDArray[np.bool_]:
-        """The labels that keep less than half of their weight, or that are reversed."""
-        signs = np.ones(len(margins)) if self.trust is None else np.sign(self.trust)
-        if not self.doubt:
-            return signs < 0
-        doubted: NDArray[np.bool_] = self.doubt.slope * signs * margins < self.doubt.thresholds
-        return doubted | (signs < 0)
 
 
 UNGUIDED = Guidance()
@@ -68,7 +64,7 @@ class Targets:
     baseline: float
     offsets: Tensor
     """This and the fields below come from the noise model, and only pairwise losses read them."""
-    thresholds: Tensor
+    log_odds: Tensor
     epsilon: float
     doubt: Doubt | None
 
@@ -81,10 +77,7 @@ class Targets:
         def column(values: NDArray[Any] | None) -> Tensor:
             return torch.zeros_like(labels) if values is None else torch.tensor(values).float()
 
-        if guidance.trust is not None:
-            trust = column(guidance.trust)
-            labels, weights = torch.where(trust < 0, 1 - labels, labels), weights * trust.abs()
-        guided = column(guidance.offsets), column(doubt.thresholds if doubt else None)
+        guided = column(guidance.offsets), column(doubt.log_odds if doubt else None)
         return cls(
             scores, lengths, labels, weights, guidance.baseline, *guided, guidance.epsilon, doubt
         )
@@ -119,6 +112,11 @@ class Objective(ABC):
     def metrics(self, scores: Tensor, targets: Targets) -> dict[str, float | None]:
         """More for the update's line in metrics.jsonl."""
         return {}
+
+    def results(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        """Each example's result and weight, whose weighted mean does not depend on the constants
+        of the loss. So they show whether a model has learned, and which of two has learned more."""
+        return self.terms(scores, targets) / targets.weights, targets.weights
 
     def is_below_rounding(self, scores: Tensor, targets: Targets) -> bool:
         """For scores in bf16: whether what is measured is under three times their likely error."""
@@ -183,10 +181,10 @@ class PairObjective(Objective):
         shares = torch.stack([targets.labels, 1 - targets.labels], dim=1)
         if not (doubt := targets.doubt):
             return shares
-        support = doubt.slope * margins * (targets.labels - 0.5).sign()
-        lost = (targets.thresholds - support).sigmoid()[:, None]
-        doubted = ((1 - lost) * shares + doubt.reverse * lost * shares.flip(1)) / doubt.kept
-        return torch.where(targets.thresholds.isfinite()[:, None], doubted, shares)
+        right = (targets.log_odds + doubt.slope * margins).sigmoid()[:, None]
+        worth = (right if doubt.slope else 2 * right - 1) / doubt.mean_weight
+        doubted = worth.abs() * torch.where(worth < 0, shares.flip(1), shares)
+        return torch.where(targets.log_odds.isfinite()[:, None], doubted, shares)
 
     def reduce(self, terms: Tensor, targets: Targets) -> tuple[float, float]:
         if not self.loss.log_of_mean:
@@ -209,6 +207,11 @@ class PairObjective(Objective):
             "rewards/margins": comparison.margin.mean().item(),
             "rewards/accuracies": right.double().mean().item() if len(right) else None,
         } | ({} if self.of_rewards else logps)
+
+    def results(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        """1 where the margin agrees with the label, and a half where it is 0. Ties do not count."""
+        leanings = (targets.labels - 0.5).sign()
+        return ((self.compare(scores, targets).margin * leanings).sign() + 1) / 2, leanings.abs()
 
     def is_below_rounding(self, scores: Tensor, targets: Targets) -> bool:
         errors = TOKEN_ERROR * targets.lengths.sqrt() * torch.tensor([1, -1])

@@ -38,6 +38,8 @@ class Segments:
     longest_key: int
     ends: Tensor
     positions: Tensor
+    used: Tensor
+    """The tokens whose outputs predict a scored token, each once."""
 
     def to(self, device: torch.device) -> "Segments":
         moved = {k: v.to(device) for k, v in vars(self).items() if isinstance(v, Tensor)}
@@ -94,6 +96,7 @@ def pack(groups: Sequence[Group], device: torch.device) -> Pack:
         longest_key=max(key_lengths),
         ends=send([ends], device),
         positions=send(positions, device),
+        used=send([np.unique(np.concatenate(list(sources.values())))], device),
     )
     in_order = send([sources[index] for index in range(len(rows))], device)
     return Pack(send(tokens, device), segments, in_order)

@@ -1,6 +1,7 @@
 """Choose a model's scoring path, by comparing the fast one with the model's own forward."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
 
@@ -14,7 +15,6 @@ from transformers import PreTrainedModel
 from prefray.data.groups import Group, Reply
 from prefray.model import attention
 from prefray.model.attention import NotPackable
-from prefray.model.load import move_to_device
 from prefray.model.oom import is_out_of_memory
 from prefray.model.score import PackedScorer, PlainScorer, Scorer, decoder_layers
 
@@ -75,18 +75,26 @@ def choose_scorer(model: PreTrainedModel, max_length: int) -> tuple[Scorer, str 
     return unpadded, reason
 
 
-def first_layers(model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
-    """A copy to probe in place of a mapped model: its first layers, until each kind has come up."""
-    layers = decoder_layers(model)
+def layer_kinds(model: PreTrainedModel) -> list[int]:
+    """For each layer, the number of the first one that is like it."""
     types = getattr(model.config.get_text_config(), "layer_types", None) or []
-    kinds = [(repr(layer), types[index : index + 1]) for index, layer in enumerate(layers)]
-    left_out = set(layers[max([1, *map(kinds.index, kinds)]) + 1 :])
-    copies: dict[int, Any] = {id(w): nn.Parameter(w.data, False) for w in model.parameters()}
+    kinds = [(repr(layer), types[n : n + 1]) for n, layer in enumerate(decoder_layers(model))]
+    return list(map(kinds.index, kinds))
+
+
+def first_layers(
+    model: PreTrainedModel, extra: int = 0, value: Callable[[Tensor], Tensor] = Tensor.detach
+) -> PreTrainedModel:
+    """A copy with the model's first layers, until each kind has come up, and `extra` more."""
+    left_out = set(decoder_layers(model)[max([1, *layer_kinds(model)]) + 1 + extra :])
+    copies: dict[int, Any] = {id(layer): None for layer in left_out}
+    unused = {weight for layer in left_out for weight in layer.parameters()}
+    for weight in (weight for weight in model.parameters() if weight not in unused):
+        copies[id(weight)] = nn.Parameter(value(weight), weight.requires_grad)
     copied = copy.deepcopy(model, copies)
     for stack in model.modules():
         if isinstance(stack, nn.ModuleList) and left_out & set(stack):
             del copies[id(stack)][len(set(stack) - left_out) :]
-    move_to_device(copied, dtype, dtype)
     return copied
 
 

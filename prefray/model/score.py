@@ -2,7 +2,8 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,11 +19,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from prefray.data.groups import Group, Ids, Reply, shared_length
 from prefray.model.attention import last_attention
 from prefray.model.compile import Compiler
-from prefray.model.head import TargetLogps, fusable_target_logps, split
+from prefray.model.feed_forward import FeedForward
+from prefray.model.head import FrozenHead, TargetLogps, fusable_target_logps, split
 from prefray.model.layer_norm import widen_layer_norms
-from prefray.model.pack import pack, send, spread
+from prefray.model.pack import Pack, pack, send, spread
+from prefray.model.states import StateReader
 
-HEAD_CHUNK = {"cpu": 2048, "cuda": 4096}
+HEAD_CHUNK = {"cpu": 2048, "cuda": 4096, "meta": 4096}
 """Positions that go through the output head together."""
 
 
@@ -42,22 +45,36 @@ class Scorer(ABC):
         self.model = model
         self.device: torch.device = model.device
         self.chunk = HEAD_CHUNK[self.device.type]
-        self.recomputes = False
+        self.recomputes = self.offloads = False
+        self.reader: StateReader | None = None
         self.reward_head: nn.Module | None = getattr(model, "score", None)
         if self.device.type == "cpu":
             widen_layer_norms(model)
 
     def __call__(self, groups: Sequence[Group]) -> Tensor:
-        """One score for each reply, group after group."""
-        if self.reward_head:
+        """One score for each reply, group after group. While `reading`, it is a row."""
+        if self.reward_head and not self.reader:
             at_end = partial(scored_at_its_end, padding=self.model.config.pad_token_id)
             groups = [replace(group, replies=list(map(at_end, group.replies))) for group in groups]
         lengths = [reply.length for group in groups for reply in group.replies]
         scores = self.token_scores(groups)
         owners = send([np.repeat(np.arange(len(lengths)), lengths)], self.device)
         # In fp64 the order of the additions, which a GPU does not fix, cannot show in the result.
-        sums = scores.new_zeros(len(lengths), dtype=torch.float64)
-        return sums.index_add(0, owners, scores.double()).float()
+        sums = scores.new_zeros(len(lengths), *scores.shape[1:], dtype=torch.float64)
+        sums = sums.index_add(0, owners, scores.double()).float()
+        if self.reader:
+            sums[:, 1:] /= send([np.array(lengths)], self.device)[:, None]
+        return sums
+
+    @contextmanager
+    def reading(self, stops: bool) -> Iterator[None]:
+        """In the block, a reply's score is followed by its mean state at the middle layer."""
+        layers = decoder_layers(self.model) or [self.model.get_input_embeddings()]
+        self.reader = StateReader(layers[(len(layers) - 1) // 2], stops)
+        try:
+            yield
+        finally:
+            self.reader = None
 
     @abstractmethod
     def token_scores(self, groups: Sequence[Group]) -> Tensor:
@@ -99,6 +116,14 @@ class Scorer(ABC):
                 layer.forward = recomputed(layer.forward)
         self.recomputes = True
 
+    def offload_activations(self) -> None:
+        """Also keep each layer's input in the host's memory."""
+        self.recompute_activations()
+        if not self.offloads and self.device.type != "cpu":
+            for layer in decoder_layers(self.model):
+                layer.forward = partial(saved_on_host, layer.forward)
+        self.offloads = True
+
 
 class PackedScorer(Scorer):
     """The fast path: no padding, each prompt once, and only replies through the output head."""
@@ -109,6 +134,15 @@ class PackedScorer(Scorer):
         self.chunks_head = chunks_head
         self.target_logps: Callable[[Tensor, Tensor], Tensor] = TargetLogps.apply
         self.compiler: Compiler | None = None
+        layers = decoder_layers(model)
+        self.feed_forwards = [
+            FeedForward(layer, layer is layers[-1]) for layer in layers if hasattr(layer, "mlp")
+        ]
+
+    def offload_activations(self) -> None:
+        super().offload_activations()
+        for feed_forward in self.feed_forwards:
+            feed_forward.in_parts = True
 
     def compile(self) -> None:
         """Call before `recompute_activations`, whose wrapper the compiler does not enter."""
@@ -133,6 +167,10 @@ class PackedScorer(Scorer):
 
     def token_scores(self, groups: Sequence[Group]) -> Tensor:
         packed = pack(groups, self.device)
+        forward = partial(self.forward, groups, packed)
+        return self.reader(forward, packed.tokens, packed.sources) if self.reader else forward()
+
+    def forward(self, groups: Sequence[Group], packed: Pack) -> Tensor:
         tokens = packed.tokens[None]
         hidden = self.decoder(
             input_ids=tokens,
@@ -149,6 +187,8 @@ class PackedScorer(Scorer):
         if not self.chunks_head:
             return self.through_head(hidden, targets)
         through_head = recomputed(self.through_head) if self.recomputes else self.through_head
+        if hidden.requires_grad and not any(w.requires_grad for w in self.head.parameters()):
+            through_head = partial(FrozenHead.apply, self.through_head)
         count = -(-len(targets) // self.chunk)
         chunks = zip(hidden.chunk(count), targets.chunk(count), strict=True)
         return torch.cat([through_head(*chunk) for chunk in chunks])
@@ -184,24 +224,29 @@ class PlainScorer(Scorer):
         return torch.cat([logps[index] for index in range(len(rows))])
 
     def forward(self, rows: list[Ids], replies: list[Reply]) -> Sequence[Tensor]:
-        tokens = send(rows, self.device).split([len(row) for row in rows])
-        outputs = (self.model.base_model if self.reward_head else self.model)(
-            input_ids=pad_sequence(list(tokens), batch_first=True),
-            attention_mask=pad_sequence([torch.ones_like(t) for t in tokens], batch_first=True),
-            use_cache=False,
-        )
-        outputs = outputs[0] if self.reward_head else outputs.logits
-        sources = [
-            index * outputs.shape[1] + len(row) - len(reply.ids) + np.flatnonzero(reply.scored)
+        parts = send(rows, self.device).split([len(row) for row in rows])
+        tokens = pad_sequence(list(parts), batch_first=True)
+        places = [
+            index * tokens.shape[1] + len(row) - len(reply.ids) + np.flatnonzero(reply.scored)
             for index, (row, reply) in enumerate(zip(rows, replies, strict=True))
         ]
-        outputs = outputs.flatten(0, 1).index_select(0, send(sources, self.device))
-        if self.reward_head:
-            scores = self.reward_head(outputs)[:, 0].float()
-        else:
+        sources = send(places, self.device)
+
+        def scores() -> Tensor:
+            outputs = (self.model.base_model if self.reward_head else self.model)(
+                input_ids=tokens,
+                attention_mask=pad_sequence([torch.ones_like(t) for t in parts], batch_first=True),
+                use_cache=False,
+            )
+            outputs = outputs[0] if self.reward_head else outputs.logits
+            outputs = outputs.flatten(0, 1).index_select(0, sources)
+            if self.reward_head:
+                return self.reward_head(outputs)[:, 0].float()
             targets = send([reply.ids[reply.scored] for reply in replies], self.device)
-            scores = TargetLogps.apply(outputs, targets)
-        return scores.split([len(places) for places in sources])
+            return TargetLogps.apply(outputs, targets)
+
+        found = self.reader(scores, tokens, sources) if self.reader else scores()
+        return found.split([len(own) for own in places])
 
 
 class LockstepScorer(PlainScorer):
@@ -237,3 +282,8 @@ def decoder_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
 
 def recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
     return partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False)
+
+
+def saved_on_host(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=torch.cuda.is_available()):
+        return function(*args, **kwargs)

@@ -55,6 +55,8 @@ class ModelSource:
     """A LoRA adapter on top of the model."""
     as_reward: bool = False
     """Whether it is loaded with a reward head, which is new unless the files have one."""
+    quantize: str | None = None
+    """How the frozen matrices of its layers are quantised once they are loaded."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -173,7 +175,9 @@ class ModelSource:
     def digest(self) -> str:
         """Changes whenever the weights or the architecture do."""
         adapter = self.adapter.digest if self.adapter else ""
-        return text_digest(self.commit or "", adapter, *self.first_seen[1])
+        return text_digest(
+            self.commit or "", adapter, *self.first_seen[1], *filter(None, [self.quantize])
+        )
 
     @cached_property
     def first_seen(self) -> tuple[Stamps, list[str]]:
@@ -223,9 +227,11 @@ def embedding_rows(model: PreTrainedModel, shapes: Shapes) -> int | None:
     return None
 
 
-def locate(name: str, revision: str | None = None, trusted: bool = False) -> ModelSource:
+def locate(
+    name: str, revision: str | None = None, trusted: bool = False, with_weights: bool = True
+) -> ModelSource:
     """`name` is a model, or an adapter that names its base."""
-    found, description = find(name, revision, trusted)
+    found, description = find(name, revision, trusted, with_weights)
     if description.name != ADAPTER_CONFIG:
         return found
     with explained(f"cannot read {description}", OSError, ValueError, KeyError):
@@ -234,11 +240,13 @@ def locate(name: str, revision: str | None = None, trusted: bool = False) -> Mod
     if kind != "LORA":
         raise PrefrayError(f"{name} is a {kind} adapter; only LoRA is supported")
     with explained(f"cannot find the base of the adapter {name}", PrefrayError):
-        base, _ = find(base_name, settings.get("revision"), trusted)
+        base, _ = find(base_name, settings.get("revision"), trusted, with_weights)
     return replace(base, adapter=found)
 
 
-def find(name: str, revision: str | None, trusted: bool) -> tuple[ModelSource, Path]:
+def find(
+    name: str, revision: str | None, trusted: bool, with_weights: bool
+) -> tuple[ModelSource, Path]:
     """The place, and the file that says what is there."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -246,7 +254,7 @@ def find(name: str, revision: str | None, trusted: bool) -> tuple[ModelSource, P
             raise PrefrayError(f"{name} is a folder, so it has no revision")
         if not described_by(folder):
             raise PrefrayError(f"the model folder {name} has no config.json")
-        if not weight_files(folder):
+        if with_weights and not weight_files(folder):
             raise PrefrayError(f"the model folder {name} has no weights")
         return ModelSource(str(folder.resolve()), None, trusted), described_by(folder)[0]
     try:

@@ -19,6 +19,9 @@ class SftObjective(Objective):
     def metrics(self, scores: Tensor, targets: Targets) -> dict[str, float | None]:
         return {"tokens": int(targets.lengths.sum())}
 
+    def results(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        return -scores[:, 0] / targets.lengths[:, 0], targets.weights * targets.lengths[:, 0]
+
 
 class KtoObjective(Objective):
     """Raises good replies above a baseline, the policy's KL, and lowers bad ones below it."""
@@ -49,6 +52,18 @@ class KtoObjective(Objective):
             "logps/chosen": mean(scores[is_up]),
             "logps/rejected": mean(scores[~is_up]),
         }
+
+    def results(self, scores: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        """The share of the opposite thumbs against which each is on the right side."""
+        rewards, is_up = (scores - targets.reference)[:, 0], targets.labels > 0.5
+        results, weights = torch.zeros_like(rewards), torch.zeros_like(rewards)
+        for own, sign in [(is_up, 1), (~is_up, -1)] if 0 < is_up.sum() < len(is_up) else []:
+            others = (sign * rewards[~own]).sort().values
+            ranks = (
+                torch.searchsorted(others, sign * rewards[own], right=r) for r in (False, True)
+            )
+            results[own], weights[own] = sum(ranks) / 2 / len(others), 1 / own.sum()
+        return results, weights
 
     def is_below_rounding(self, scores: Tensor, targets: Targets) -> bool:
         errors = TOKEN_ERROR * targets.lengths.sqrt()

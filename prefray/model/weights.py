@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from prefray.errors import explained
 from prefray.model.export import Weights
 from prefray.model.lora import is_adapted
+from prefray.model.quantize import Nf4Linear
 from prefray.model.towers import is_within
 
 type Fetch = Callable[[str], Tensor]
@@ -34,6 +35,10 @@ def plain_weights(
         if is_adapted(model) and is_wrapper(module):
             if wanted(path):
                 yield from merged(module, whole).state_dict(prefix=f"{path}.").items()
+            return
+        if isinstance(module, Nf4Linear):
+            if wanted(path):
+                yield from plain_copy(module, whole).state_dict(prefix=f"{path}.").items()
             return
         for name, weight in module.named_parameters(path, recurse=False):
             if wanted(name) and (repeats or weight not in seen):
@@ -69,22 +74,25 @@ def is_tied(model: PreTrainedModel) -> bool:
     return getattr(model.config, "tie_word_embeddings", False)
 
 
+def plain_copy(module: nn.Module, whole: Callable[[nn.Parameter], Tensor]) -> nn.Module:
+    """With whole weights in fp32."""
+    if isinstance(module, Nf4Linear):
+        return module.dequantised(None if module.bias is None else whole(module.bias))
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if type(value) in (list, dict) else value
+    twin._modules = {name: plain_copy(child, whole) for name, child in module.named_children()}
+    twin._parameters = dict.fromkeys(module._parameters) | {
+        name: nn.Parameter(whole(weight).to(torch.float32, copy=True), requires_grad=False)
+        for name, weight in module.named_parameters(recurse=False)
+    }
+    return twin
+
+
 @torch.no_grad()
 def merged(wrapper: nn.Module, whole: Callable[[nn.Parameter], Tensor]) -> nn.Module:
-    """peft merges in place, so it gets a copy of the layer, with whole weights in fp32."""
-
-    def copied(module: nn.Module) -> nn.Module:
-        twin = object.__new__(type(module))
-        for name, value in vars(module).items():
-            vars(twin)[name] = copy.copy(value) if type(value) in (list, dict) else value
-        twin._modules = {name: copied(child) for name, child in module.named_children()}
-        twin._parameters = dict.fromkeys(module._parameters) | {
-            name: nn.Parameter(whole(weight).to(torch.float32, copy=True), requires_grad=False)
-            for name, weight in module.named_parameters(recurse=False)
-        }
-        return twin
-
-    layer: Any = copied(wrapper)
+    """peft merges in place, so it gets a copy of the layer."""
+    layer: Any = plain_copy(wrapper, whole)
     if hasattr(type(layer), "unload_and_optionally_merge_module"):
         return layer.unload_and_optionally_merge_module(True, False, None)
     layer.merge()

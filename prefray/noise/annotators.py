@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prefray.data.groups import Floats
-from prefray.noise.estimate import BINS, Bins, interval, log_likelihoods, normalised
+from prefray.noise.estimate import BINS, Bins, interval, log_likelihoods, log_mean, normalised
 
 RATES = np.arange(100) / 100
 """An annotator may be wrong more often than not."""
@@ -53,7 +53,3 @@ def prior_around(pooled: float, concentration: float) -> Floats:
     beta = (concentration * mean - 1) * np.log(middles)
     beta += (concentration * (1 - mean) - 1) * np.log(1 - middles)
     return (1 - OUTLIERS) * normalised(beta) + OUTLIERS / len(RATES)
-
-
-def log_mean(logs: Floats) -> float:
-    return float(logs.max() + np.log(np.exp(logs - logs.max()).mean()))

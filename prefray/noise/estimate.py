@@ -74,7 +74,9 @@ class Estimate:
     high: float
     pairs: int
     slope: float
-    """The likeliest one at `epsilon`."""
+    """The likeliest one at `low`."""
+    log_likelihood: float
+    """Of the labels, over all rates and slopes. It is the higher, the better the margins."""
     posterior: list[float]
     """The chance of each of `RATES`."""
 
@@ -96,18 +98,18 @@ class Estimate:
         return {name: getattr(self, name) for name in ("epsilon", "low", "high", "determined")}
 
 
-def fit(bins: Bins) -> Estimate:
-    joint = normalised(LOG_LIKELIHOOD @ np.bincount(bins, minlength=BINS))
-    posterior = joint.sum(1)
+def fit(bins: Bins, weights: Floats | None = None) -> Estimate:
+    logs = LOG_LIKELIHOOD @ np.bincount(bins, weights, minlength=BINS)
+    posterior = normalised(logs).sum(1)
     found = interval(RATES, posterior)
-    slope = SLOPES[joint[np.searchsorted(RATES, found["epsilon"])].argmax()].item()
-    return Estimate(**found, pairs=len(bins), slope=slope, posterior=posterior.round(6).tolist())
+    return Estimate(
+        **found,
+        pairs=len(bins) if weights is None else round(weights.sum()),
+        slope=SLOPES[logs[np.searchsorted(RATES, found["low"])].argmax()].item(),
+        log_likelihood=log_mean(logs),
+        posterior=posterior.round(6).tolist(),
+    )
 
 
-def threshold(log_odds: Floats, share: float) -> float:
-    """The c at which sigmoid(c - log_odds) averages `share`."""
-    low, high = log_odds.min() + logit(share), log_odds.max() + logit(share)
-    for _ in range(20):
-        middle = (low + high) / 2
-        low, high = (middle, high) if sigmoid(middle - log_odds).mean() < share else (low, middle)
-    return float(middle)
+def log_mean(logs: Floats) -> float:
+    return float(logs.max() + np.log(np.exp(logs - logs.max()).mean()))

@@ -2,18 +2,16 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from prefray.data.groups import Floats
 from prefray.noise.annotators import Annotators, fit_annotators
-from prefray.noise.estimate import Bins, fit
+from prefray.noise.estimate import Bins, binned, fit
+from prefray.noise.labels import Labels
 from prefray.noise.length import length_finding
-
-LEAST_RATE = 0.005
-"""No label is beyond doubt."""
 
 
 class HeldOutVotes(NamedTuple):
@@ -34,29 +32,36 @@ class Findings:
     """The flip rates that fit a sample of held-out votes: pooled, and by annotator."""
 
     def __init__(
-        self, sample: HeldOutVotes, names: Sequence[str], votes: HeldOutVotes | None = None
+        self, sample: HeldOutVotes, names: Sequence[str], weights: Floats | None = None
     ) -> None:
-        """`sample` has one vote a prompt. Annotators are judged on all `votes`, if given."""
-        self.sample, self.names, self.votes = sample, names, votes or sample
-        self.estimate = fit(sample.bins)
+        self.sample, self.names = sample, names
+        self.weights = np.ones(len(sample.bins)) if weights is None else weights
+        self.estimate = fit(sample.bins, self.weights)
+
+    @classmethod
+    def of(cls, labels: Labels, scaled: Floats, names: Sequence[str]) -> Self:
+        """From a whole set's scaled margins, of which the unknown ones are 0."""
+        usable = labels.single & (scaled != 0)
+        sample = HeldOutVotes(binned(scaled), labels.sides, labels.annotators)
+        return cls(sample.part(usable), names, labels.independence[usable])
 
     @cached_property
     def annotators(self) -> Annotators:
-        bins, _, who = self.votes
+        bins, _, who = self.sample
         return fit_annotators(bins, who, len(self.names), self.estimate.epsilon)
 
-    def rates(self, annotators: NDArray[np.int32]) -> Floats:
-        """Each label's chance of being flipped, going by who gave it alone."""
-        return self.rate_table[annotators]
-
     @cached_property
-    def rate_table(self) -> Floats:
-        """Ends with the pooled rate, which the annotator -1 then gets."""
-        pooled, (differ, own) = self.estimate.epsilon, self.annotators
-        # Nobody counts as mostly wrong unless the whole interval says so.
-        rates = [r["epsilon"] if r["low"] > 0.5 else min(r["epsilon"], 0.5) for r in own]
-        rates = rates if differ else [pooled] * len(own)
-        return np.maximum([*rates, pooled], LEAST_RATE)
+    def rates(self) -> Floats:
+        """The least flip rate that the evidence allows each annotator, and last the pooled one.
+
+        A model that has learned little looks like noisy labels, so without evidence they are 0.
+        """
+        estimate, (differ, own) = self.estimate, self.annotators
+        pooled = estimate.low * estimate.shows_noise
+        # A weak model would raise everyone's rate alike, so it cannot be behind a difference.
+        least = 0 if estimate.is_informative else min((rate["high"] for rate in own), default=0)
+        lows = (rate["low"] * (rate["low"] > least) if differ else pooled for rate in own)
+        return np.array([*lows, pooled])
 
     def summary(self) -> dict[str, Any]:
         estimate, (differ, rates) = self.estimate, self.annotators
@@ -67,6 +72,6 @@ class Findings:
         return estimate.brief() | {
             "pairs": estimate.pairs,
             "posterior": estimate.posterior,
-            "length": length_finding(self.sample.bins, self.sample.sides),
+            "length": length_finding(self.sample.bins, self.sample.sides, self.weights),
             "annotators": {"differ": differ, "rates": named} if named else None,
         }

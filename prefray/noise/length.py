@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from prefray.data.groups import Floats
 from prefray.noise.estimate import (
     BINS,
     WIDEST_INTERVAL,
@@ -20,14 +21,16 @@ CERTAIN, SLIGHT = 0.995, 0.03
 """The labels favour a side if its rate is the higher by more than slightly, with this chance."""
 
 
-def length_finding(bins: Bins, sides: NDArray[np.int8]) -> dict[str, Any]:
+def length_finding(bins: Bins, sides: NDArray[np.int8], weights: Floats) -> dict[str, Any]:
     """Fit two flip rates: toward the longer reply, and toward the shorter.
 
     With one rate, a model that shares the labels' taste makes them look clean.
     """
     to_longer, to_shorter = np.meshgrid(RATES, RATES, indexing="ij")
     table = log_likelihoods(to_longer, to_shorter)
-    longer, shorter = (table @ np.bincount(bins[sides == s], minlength=BINS) for s in (1, -1))
+    longer, shorter = (
+        table @ np.bincount(bins, weights * (sides == s), minlength=BINS) for s in (1, -1)
+    )
     possible = to_longer + to_shorter < 1
     joint = normalised(longer + shorter.transpose(1, 0, 2)).sum(2) * possible
     joint /= joint.sum()

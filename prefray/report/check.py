@@ -9,7 +9,8 @@ from rich.text import Text
 
 from prefray.console import printable
 from prefray.data.account import data_lines
-from prefray.report.describe import length_line
+from prefray.model.memory import MemoryPlan
+from prefray.report.describe import length_line, plan_words
 
 SHOWN_CHARS = 400
 SIDE_NAMES = {
@@ -62,7 +63,14 @@ def show_run(result: dict[str, Any]) -> None:
         roles.add_row(role, str(where["workers"]), device, *sizes)
     out.print(roles)
     out.print(
-        f"{result['steps']:,} updates in {result['precision']}. Memory is estimated, per worker.",
+        f"{result['steps']:,} updates in {result['precision']}, at a learning rate of"
+        f" {result['learning_rate']:g}. Memory is for each worker, with"
+        f" {plan_words(MemoryPlan(**result['budget']))}"
+        + (
+            f", if the GPUs are {gpu}s; see prefray plan."
+            if (gpu := result["assumed_gpu"])
+            else "."
+        ),
         soft_wrap=True,
     )
 

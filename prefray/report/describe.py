@@ -1,19 +1,23 @@
 """Put a run's facts into words."""
 
 from collections.abc import Iterator, Sequence
+from textwrap import shorten
 from typing import Any
 
 from prefray.model.memory import MemoryPlan
 from prefray.model.score import ScoringPath
+from prefray.report.learned import HEADLINES, verdict_detail
 from prefray.report.noise import noise_lines
 
+SHOWN_CHARS = 110
 
-def setup_line(setup: dict[str, Any], plan: MemoryPlan, unit: str) -> str:
-    missing = setup["reference_pairs_to_score"]
+
+def setup_line(setup: dict[str, Any], plan: MemoryPlan, rate: float | None) -> str:
     return (
         f"Training on the {'GPU' if setup['device'] == 'cuda' else 'CPU'} in {setup['precision']},"
-        f" on the {setup['paths']['trainer']} path, with {plan_words(plan)}"
-    ) + f"; {missing:,} {unit} for a reference to score" * (unit == "pairs" and missing > 0)
+        f" on the {setup['paths']['trainer']} path, with {plan_words(plan)}, at a learning rate of"
+        f" {rate:g}"
+    )
 
 
 def kernels_line(path: ScoringPath) -> str:
@@ -37,7 +41,7 @@ def location_line(role: str, locations: Sequence[Any]) -> str:
 
 
 def plan_words(plan: MemoryPlan) -> str:
-    recomputed = " and recomputed activations" if plan.recompute else ""
+    recomputed = f" and recomputed{', offloaded' * plan.offload} activations" * plan.recompute
     return f"packs of up to {plan.tokens_per_pack:,} tokens{recomputed}"
 
 
@@ -74,15 +78,29 @@ def length_line(report: dict[str, Any]) -> str:
 
 
 def result_lines(summary: dict[str, Any]) -> Iterator[str]:
+    if learned := summary.get("learned"):
+        yield f"{HEADLINES[learned['verdict']]}. {verdict_detail(learned)}"
     if summary["stopped_early"]:
         yield f"A callback ended the run after update {summary['steps']:,}"
     if summary["eval"]:
         unit = summary["data"]["unit"].replace("prompts", "pairs")
         yield f"At the end: {eval_line(summary['eval'], unit=unit)}"
+    if (best := summary.get("best_step")) not in (None, summary["steps"]):
+        yield f"The best evaluation was after update {best:,}; prefray export --step best writes it"
     if summary["noise"]:
         yield from noise_lines(
             summary["noise"], length_line(summary.get("online", summary["data"]))
         )
+
+
+def sample_lines(samples: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Each on one short line. The report has them whole."""
+    for sample in samples:
+        yield shorten(sample["prompt"][-SHOWN_CHARS:], SHOWN_CHARS)
+        for when in ("before", "after"):
+            if reply := sample[when]:
+                tokens = f"{reply['tokens']}{'' if reply['ended'] else '+'} tokens"
+                yield f"  {when + ',':7} {tokens + ':':11} {shorten(reply['text'], SHOWN_CHARS)}"
 
 
 def percent(share: float | None) -> str:

@@ -33,14 +33,19 @@ def noise_lines(noise: dict[str, Any], length_line: str) -> Iterator[str]:
         yield f"Labels set aside or reversed in training: {aside:,}. The data itself is unchanged"
 
 
+def opinion_line(estimate: dict[str, Any]) -> str:
+    if estimate["determined"]:
+        return f"The second opinion puts the share of flipped labels at {rate_words(estimate)}"
+    return "The second opinion does not determine the share of flipped labels"
+
+
 def audit_lines(audit: dict[str, Any]) -> Iterator[str]:
     if audit["agreement"] is not None:
-        yield f"The held-out models agree with {audit['agreement']:.1%} of the labels"
+        yield f"The second opinion agrees with {audit['agreement']:.1%} of the labels"
     if audit["informative"]:
         yield f"{audit['suspects']:,} labels are more likely wrong than right"
     else:
         yield (
-            "They learned too little to judge the labels, so the order of the suspects is a weak"
-            " hint, and the copy keeps the labels as they are. Try a higher train.learning_rate,"
-            " more pairs or a stronger model"
+            "It is too weak to judge the labels, so the order of the suspects is only a hint, and"
+            " the copy keeps the labels as they are. More pairs or a stronger model would help"
         )

@@ -63,3 +63,17 @@ class Progress:
             yield item
             self.bar.advance(task)
         self.bar.remove_task(task)
+
+
+def tracked[T](title: str, items: Iterable[T], total: int) -> Iterator[T]:
+    """For long work outside the training loop."""
+    if total and console.is_interactive:
+        yield from bars.track(items, title, total, console=console)
+        return
+    started = last_line = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if (now := time.monotonic()) - last_line >= SECONDS_BETWEEN_LINES or done == total:
+            left = timedelta(seconds=round((now - started) / done * (total - done)))
+            say(f"{title}: batch {done}/{total}, {left} left")
+            last_line = now

@@ -9,7 +9,8 @@ from typing import Any
 
 # JSON leaves these bare, and some readers end a line at them.
 LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
-SHEET_COLUMNS = ("row", "score", "annotator", "prompt", "chosen", "rejected", "verdict")
+SHEET_COLUMNS = ("row", "id", "score", "annotator", "prompt", "a", "b", "verdict", "pair")
+"""The last is never empty, since a spreadsheet may leave out the empty cells at a line's end."""
 LONGEST_CELL = 32_000  # Excel holds 32,767 characters, and spills the rest into other cells.
 # What a spreadsheet would take for a formula, a number, a date or a truth value.
 NOT_TEXT = re.compile(r"\s*([-=+@＝＋－＠]|[\W\d_e]*\Z|(true|false)\s*\Z)|[\t\r']", re.I)  # noqa: RUF001

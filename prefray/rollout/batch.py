@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from prefray.config.online import OnlineConfig
-from prefray.data.groups import Group, Scores
+from prefray.data.groups import Group, Indices, Scores
 from prefray.data.pairs import Pair
 from prefray.data.prompts import Prompt
 from prefray.rollout.engines.base import Sample
@@ -62,11 +62,12 @@ class Rollout:
         ]
 
     @property
-    def reference(self) -> Scores:
-        rows = [
-            (0, 0) if g.reference is None else g.reference[[a, b]] for g, (a, b, _) in self.choices
-        ]
-        return np.array(rows, np.float32).reshape(-1, 2)
+    def reply_numbers(self) -> Indices:
+        """Of each pair's replies, numbered through all groups."""
+        starts = np.cumsum([0, *(len(group.samples) for group in self.groups)])
+        first = {id(group): start for group, start in zip(self.groups, starts, strict=False)}
+        rows = [(first[id(g)] + a, first[id(g)] + b) for g, (a, b, _) in self.choices]
+        return np.array(rows, np.int64).reshape(-1, 2)
 
     @property
     def error(self) -> str | None:

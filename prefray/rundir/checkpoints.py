@@ -7,8 +7,9 @@ It is sound if its files have the digests in `files.json`.
 import json
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Protocol
@@ -41,6 +42,9 @@ class DriverState(Protocol):
 
     step: int
 
+    @property
+    def best_step(self) -> int | None: ...
+
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, saved: dict[str, Any]) -> None: ...
@@ -49,7 +53,8 @@ class DriverState(Protocol):
 class ShardWriter(Protocol):
     """Writes the trainer's part of a checkpoint, and reads files for their digests."""
 
-    def save(self, folder: Folder) -> None: ...
+    def begin_save(self, folder: Folder) -> Callable[[], object]:
+        """Returns once training may go on, with a function that waits until the files are there."""
 
     def digest_files(self, paths: Sequence[Folder], /) -> list[str]: ...
 
@@ -61,6 +66,8 @@ class Checkpoints:
         self.output, self.keep = output, keep
         self.folder = output.folder / "checkpoints"
         self.failed = False
+        self.thread = ThreadPoolExecutor(1, "checkpoint")
+        self.saving: Future[None] | None = None
 
     def at(self, step: int) -> Folder:
         return self.folder / f"step-{step}"
@@ -69,13 +76,59 @@ class Checkpoints:
         """Of the complete ones, oldest first."""
         return steps_in([path.parent for path in self.folder.glob(f"step-*/{STATE}")])
 
+    def best_step(self) -> int | None:
+        """As of the newest one."""
+        newest = json.loads((self.at(self.steps()[-1]) / STATE).read_bytes())
+        return newest["driver"].get("best", {}).get("step")
+
     def save(self, state: DriverState, trainers: ShardWriter) -> None:
-        if state.step in (steps := self.steps()):
+        self.begin(state, trainers)
+        self.finish()
+
+    def begin(self, state: DriverState, trainers: ShardWriter) -> None:
+        """Copy the state, and have it written while training goes on."""
+        self.finish()
+        if (step := state.step) in self.steps():
             return
+        folder, arrays = self.at(step), dict[str, Any]()
+        driver = without_arrays(state.state_dict(), arrays)
+        record = {"format": FORMAT, "journals": self.output.sizes(), "driver": driver}
+        content, best = json.dumps(record).encode(), state.best_step
+        with self.failing(step):
+            self.remove(step)
+            others = set(files_in(folder))
+            written = trainers.begin_save(folder / "trainer")
+
+        def complete() -> None:
+            with self.failing(step):
+                written()
+                write_whole(folder / ARRAYS, safetensors.numpy.save(arrays))
+                self.output.sync()
+                names = sorted(set(files_in(folder)) - others)
+                digests = digests_of(folder, names, trainers.digest_files)
+                listing = json.dumps(digests | {STATE: bytes_digest(content)}).encode()
+                with self.output.writing():  # Another run may have taken over meanwhile.
+                    write_whole(folder / DIGESTS, listing)
+                    write_whole(folder / STATE, content)
+                if isinstance(self.folder, Path):
+                    flush(self.folder)
+            self.prune(self.keep, trainers.digest_files, best)
+
+        self.saving = self.thread.submit(complete)
+
+    def finish(self, wait: bool = True) -> None:
+        """Raise whatever the last save has raised."""
+        if (saving := self.saving) and (wait or saving.done()):
+            saving.exception()
+            self.saving = None
+            saving.result()
+
+    @contextmanager
+    def failing(self, step: int) -> Iterator[None]:
+        """A save that fails in the block leaves no files, and says what there is to go on from."""
         try:
             with self.output.writing():
-                self.remove(state.step)
-                self.write(state, trainers)
+                yield
         except ActorLost:
             raise
         except PrefrayError as error:
@@ -85,34 +138,19 @@ class Checkpoints:
             )
             self.failed = True
             with suppress(PrefrayError), self.output.writing():
-                self.remove(state.step)
+                self.remove(step)
+            steps = self.steps()
             last = (
                 f"The checkpoint of update {steps[-1]} is intact" if steps else "There is no other"
             )
             raise PrefrayError(
                 f"{error}. {'The disk is full. ' * full}{last}; the same command goes on from there"
             ) from error
-        self.prune(self.keep, trainers.digest_files)
 
-    def write(self, state: DriverState, trainers: ShardWriter) -> None:
-        folder = self.at(state.step)
-        others = set(files_in(folder))
-        trainers.save(folder / "trainer")
-        arrays: dict[str, Any] = {}
-        driver = without_arrays(state.state_dict(), arrays)
-        write_whole(folder / ARRAYS, safetensors.numpy.save(arrays))
-        record = {"format": FORMAT, "journals": self.output.sync(), "driver": driver}
-        content = json.dumps(record).encode()
-        digests = digests_of(folder, sorted(set(files_in(folder)) - others), trainers.digest_files)
-        write_whole(folder / DIGESTS, json.dumps(digests | {STATE: bytes_digest(content)}).encode())
-        write_whole(folder / STATE, content)
-        if isinstance(self.folder, Path):
-            flush(self.folder)
-
-    def prune(self, keep: int, hasher: Hasher = digest_files) -> None:
-        """Remove all but the newest `keep` complete ones."""
+    def prune(self, keep: int, hasher: Hasher = digest_files, best: int | None = None) -> None:
+        """Remove all but the newest `keep` complete ones and the `best`."""
         with self.output.writing():
-            kept = self.steps()[::-1][:keep]
+            kept = [*self.steps()[::-1][:keep], best]
             for step in set(steps_in(list(self.folder.glob("step-*")))) - set(kept):
                 self.remove(step, hasher)
             remove_if_empty(self.folder)
@@ -155,7 +193,17 @@ class Checkpoints:
             self.output.rewind(journal, sizes.get(journal, 0))
 
     def load(self, step: int, state: DriverState) -> dict[str, int]:
-        """Returns the sizes of the journals. Raises `ValueError` if a file is not as written."""
+        """Returns the sizes of the journals."""
+        folder, content = self.at(step), self.verified(step)
+        arrays = safetensors.numpy.load((folder / ARRAYS).read_bytes())
+        record = json.loads(
+            content, object_hook=lambda item: arrays[item[ARRAY]].copy() if ARRAY in item else item
+        )
+        state.load_state_dict(record["driver"])
+        return record["journals"]
+
+    def verified(self, step: int) -> bytes:
+        """What state.json holds. Raises `ValueError` if any file is not as it was written."""
         folder = self.at(step)
         content, present = (folder / STATE).read_bytes(), files_in(folder)
         refuse_newer_format(record := json.loads(content), folder)
@@ -166,12 +214,7 @@ class Checkpoints:
         for name, digest in digests_of(folder, digests, digest_files).items():
             if digest != digests[name]:
                 raise ValueError(f"{name} is not as it was written")
-        arrays = safetensors.numpy.load((folder / ARRAYS).read_bytes())
-        record = json.loads(
-            content, object_hook=lambda item: arrays[item[ARRAY]].copy() if ARRAY in item else item
-        )
-        state.load_state_dict(record["driver"])
-        return record["journals"]
+        return content
 
 
 def steps_in(folders: list[Folder]) -> list[int]:

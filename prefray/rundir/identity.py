@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from prefray.config import Config, load_config
+from prefray.config.names import flat
 from prefray.data.digest import name_of, text_digest
 from prefray.data.groups import Ids
 from prefray.data.pairset import PairSet
@@ -28,7 +29,7 @@ HARMLESS = (
     # These count by their content, under `contents`.
     *("model.name", "*.revision", "model.trust_remote_code", "reference.name"),
     *("data.train", "data.eval", "data.max_skipped", "online.offline_data", "online.judge.*"),
-    *("model.chat_template", "data.date"),
+    *("model.chat_template", "data.date", "data.corrections", "data.columns.id"),
 )
 LENGTH = ("train.epochs", "train.max_steps")
 
@@ -77,8 +78,13 @@ def with_commits(spec: RunSpec) -> Config:
 
 
 def as_before(config: Config, before: Config) -> Config:
-    """A resumed run keeps its commits and its date, though the hub and the day have moved on."""
+    """A resumed run keeps its commits and its date, though the hub and the day have moved on,
+    and the defaults that it began with."""
     kept = [f"data.date={before.data.date}"] if before.data.date and not config.data.date else []
+    if config.train.learning_rate is None:
+        kept.append(f"train.learning_rate={before.train.learning_rate}")
+    if config.data.eval_share == "auto" and not config.data.eval:
+        kept.append(f"data.eval_share={before.data.eval_share}")
     for key in ("model", "reference"):
         new, old = getattr(config, key), getattr(before, key)
         if old.revision and new.name == old.name and not new.revision:
@@ -128,11 +134,3 @@ def differences(before: Config, now: Config) -> list[str]:
         for key in old | new
         if old.get(key) != new.get(key) and not any(fnmatch(key, free) for free in harmless)
     ]
-
-
-def flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, dict):
-            yield from flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

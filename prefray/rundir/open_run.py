@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from prefray.config import Config, load_config
+from prefray.config.names import flat
 from prefray.console import say, status
 from prefray.data.account import data_lines
 from prefray.errors import DifferentRun, NeedsChange, PrefrayError
@@ -16,7 +17,6 @@ from prefray.rundir.identity import (
     as_before,
     changed_contents,
     differences,
-    flat,
     with_commits,
 )
 from prefray.rundir.output import RECORD, Output

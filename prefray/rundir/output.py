@@ -141,7 +141,7 @@ class Output:
             place = self.written.backup_place(RECORD)
             write_whole(place, (self.folder / RECORD).read_bytes())
             for name in self.names():
-                if name in work or name.startswith("fold-"):
+                if name in work:
                     self.written.back_up(name)
                     if name in JOURNALS:
                         (self.local / name).unlink(missing_ok=True)

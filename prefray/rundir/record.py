@@ -4,17 +4,17 @@ import json
 from typing import Any, NamedTuple
 
 from prefray.config import Config, load_config
+from prefray.config.load import migrated
 from prefray.errors import PrefrayError
 from prefray.storage import Folder
 
 FORMAT = 2
 """Of run.json, and of each checkpoint's state.json."""
-RECORD, SUMMARY = "run.json", "summary.json"
+RECORD, SUMMARY, HELD_OUT = "run.json", "summary.json", "held_out.json"
 STAGES = "stages.json"
 """In place of run.json, it marks an output whose folders are stages, and lists them."""
 CONTENTS = {
     "command": "the command",
-    "updates": "the audit's number of updates",
     "model": "the model's weights",
     "reference": "the reference's weights",
     "chat_template": "the chat template",
@@ -48,7 +48,10 @@ def read_record(folder: Folder) -> Record:
         raise ValueError(f"its {RECORD} is not prefray's")
     refuse_newer_format(stored, folder)
     contents = from_format_1(stored["contents"]) if stored["format"] == 1 else stored["contents"]
-    config, needs_change = load_config(stored["config"]), stored.get("needs_change", False)
+    config, needs_change = (
+        load_config(migrated(stored["config"])),
+        stored.get("needs_change", False),
+    )
     return Record(config, contents, stored.get("id"), stored["format"], needs_change)
 
 
@@ -62,7 +65,7 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     keys = {words: key for key, words in CONTENTS.items()}
     contents = {keys.get(words, words): value for words, value in stored.items()}
     if contents.get("command", "").startswith("audit"):
-        contents |= {"command": "audit", "updates": int(contents["command"].split()[2])}
+        contents["command"] = "audit"
     for key in ("train", "eval"):
         if contents.get(key):
             pairs, _, digest = contents[key].split()

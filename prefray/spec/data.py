@@ -1,6 +1,6 @@
 """Read a run's data as pairs or as prompts, and divide it into training and held-out parts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from prefray.config import DataConfig
 from prefray.data.account import account, refuse_too_many_skipped
+from prefray.data.corrections import corrected
 from prefray.data.pairset import PairSet
 from prefray.data.prepare import Input, Preparer, split_by_prompt
 from prefray.data.prompts import PromptPreparer
@@ -60,7 +61,11 @@ class DataReader:
 
     def read(self, purpose: Purpose, reply_tokens: int | None) -> Input:
         sources = getattr(self.config, purpose)
-        return self.preparer(reply_tokens).read(sources, purpose, self.rows[purpose])
+        read = self.preparer(reply_tokens).read(sources, purpose, self.rows[purpose])
+        if purpose == "train" and self.config.corrections and not reply_tokens:
+            pairs, counts = corrected(read.pairs, self.config.corrections)
+            return Input(pairs, read.files, counts)
+        return read
 
     def checked(self, read: Input) -> tuple[PairSet, dict[str, Any]]:
         """The usable pairs and their account, unless too much is lost or an id is too large."""
@@ -78,16 +83,21 @@ class DataReader:
             )
         return read.pairs, report
 
-    def splits(self, seed: int, reply_tokens: int | None) -> Splits:
+    def splits(
+        self, seed: int, reply_tokens: int | None, default: Callable[[PairSet], float | None]
+    ) -> Splits:
+        """`default` gives the share of the pairs to hold out, if the config leaves it open."""
         train, report = self.checked(self.read("train", reply_tokens))
-        held_out, report["eval"] = None, None
+        held_out, report["eval"], share = None, None, self.config.eval_share
         if self.has_eval:
+            share = None
             held_out, report["eval"] = self.checked(self.read("eval", reply_tokens))
-        elif self.config.eval_share:
-            train, held_out = split_by_prompt(train, self.config.eval_share, seed)
+        elif share := default(train) if share == "auto" else share:
+            train, held_out = split_by_prompt(train, share, seed)
             if not held_out:
                 raise PrefrayError("data.eval_share needs two prompts or more, and there is one")
         report |= {
+            "eval_share": share,
             "max_length": self.models.max_length,
             "train_pairs": len(train),
             "eval_pairs": len(held_out or []),

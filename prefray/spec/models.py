@@ -29,9 +29,9 @@ class Models:
     vocabulary_size: int
 
 
-def locate_models(config: Config) -> Models:
-    policy = locate_policy(config)
-    reference = locate_reference(config, policy)
+def locate_models(config: Config, with_weights: bool = True) -> Models:
+    policy = locate_policy(config, with_weights)
+    reference = locate_reference(config, policy, with_weights)
     both = {policy, reference or policy}
     size = min(model.config().get_text_config().vocab_size for model in both)
     tokenizer = policy_tokenizer(config, policy)
@@ -40,22 +40,24 @@ def locate_models(config: Config) -> Models:
     return Models(policy, reference, tokenizer, max_length, max_length in positions(both), size)
 
 
-def locate_policy(config: Config) -> ModelSource:
+def locate_policy(config: Config, with_weights: bool = True) -> ModelSource:
     model, lora = config.model, config.model.lora
-    policy = locate(model.name, model.revision, model.trust_remote_code)
+    policy = locate(model.name, model.revision, model.trust_remote_code, with_weights)
     if policy.adapter and lora and (lora.rank or lora.alpha or lora.targets):
         raise PrefrayError(
             f"{model.name} is an adapter, which keeps its own rank, alpha and targets;"
             " remove them from model.lora"
         )
-    return replace(policy, as_reward=config.is_reward)
+    return replace(policy, as_reward=config.is_reward, quantize=model.quantize)
 
 
-def locate_reference(config: Config, policy: ModelSource) -> ModelSource | None:
-    if config.reference.name:
-        return locate(
-            config.reference.name, config.reference.revision, config.model.trust_remote_code
-        )
+def locate_reference(
+    config: Config, policy: ModelSource, with_weights: bool = True
+) -> ModelSource | None:
+    if name := config.reference.name:
+        trusted = config.model.trust_remote_code
+        found = locate(name, config.reference.revision, trusted, with_weights)
+        return replace(found, quantize=config.model.quantize)
     return policy if config.uses_reference else None
 
 
@@ -116,11 +118,17 @@ def saved_model(
 ) -> Iterator[ModelSource]:
     """A hub id, a folder or a URL. None is the run's own model."""
     trusted, name = config.model.trust_remote_code, str(place or "")
+
+    def located(name: str) -> ModelSource:
+        found = locate(name, trusted=trusted)  # A merged model has its base dequantised in it.
+        quantize = config.model.quantize if found.adapter else None
+        return replace(found, as_reward=config.is_reward, quantize=quantize)
+
     if name and "://" not in name:
-        yield replace(locate(name, trusted=trusted), as_reward=config.is_reward)
+        yield located(name)
         return
     folder = folder_at(name) if name else folder_at(config.output) / "model"
     if not folder.exists():
         raise PrefrayError(f"there is no model at {folder}; train one, or name it with --model")
     with fetched(folder, "*") as local:
-        yield replace(locate(str(local), trusted=trusted), as_reward=config.is_reward)
+        yield located(str(local))

@@ -1,7 +1,7 @@
 """Everything that can be read and checked before Ray starts or any weights load."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,14 @@ from prefray.errors import PrefrayError
 from prefray.rollout.judges.factory import judge_digest
 from prefray.rollout.judges.function import JudgeFunction
 from prefray.spec.data import DataReader
+from prefray.spec.defaults import default_rate, default_share
 from prefray.spec.generation import GenerationSpec, prepare_generation
 from prefray.spec.models import Models, locate_models
 from prefray.spec.online import OfflineShare, prompts_per_batch, rows_digest
 
 SCORING_ROWS = 64
 """For each worker, in a batch that is only scored."""
+EVALUATIONS = 4
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class RunSpec:
     @property
     def steps(self) -> int:
         return self.order.steps
+
+    @property
+    def eval_interval(self) -> int:
+        """By default, evaluating takes no more than a tenth of the training's time, or so."""
+        order, held_out = self.order, len(self.eval or [])
+        held_out += len(self.generation.held_out) if self.generation else 0
+        affordable = 3 * held_out // order.pairs_per_batch
+        default = min(order.steps_per_epoch, max(-(-order.steps // EVALUATIONS), affordable, 1))
+        return self.config.eval.every or default
 
     def scoring_order(self, pairs: PairSet) -> list[Indices]:
         """The batches in which the trainer scores a whole set."""
@@ -79,15 +90,22 @@ def prepare_run(
     train_data: Any = None,
     eval_data: Any = None,
     judge: JudgeFunction | None = None,
+    with_weights: bool = True,
 ) -> RunSpec:
     """Rows from Python take the place of the config's sources."""
     refuse_stages(config)
     config = without_replaced_sources(config, train_data, eval_data)
     refuse_unused(config, train_data, eval_data, judge)
-    models, online, seed = locate_models(config), config.online, config.seed
+    models, online, seed = locate_models(config, with_weights), config.online, config.seed
     unit = config.loss.unit
     reader = DataReader(config.data, models, config.cache_dir, unit, train_data, eval_data)
-    train, held_out, report = reader.splits(seed, online.max_new_tokens if online else None)
+    room = online.max_new_tokens if online else None
+    train, held_out, report = reader.splits(seed, room, partial(default_share, config))
+    if config.eval.every and not held_out:
+        raise PrefrayError("eval.every has no effect without data.eval or data.eval_share")
+    rate = config.train.learning_rate or default_rate(config, models.policy)
+    resolved = [f"data.eval_share={report['eval_share']}", f"train.learning_rate={rate}"]
+    config = load_config(config, resolved)
     order = order_of(train, config)
     report["pairs_per_epoch"] = order.mixture.quotas
     report["unit"] = "prompts" if online else unit
@@ -136,9 +154,9 @@ def refuse_unused(config: Config, train_data: Any, eval_data: Any, judge: object
     data = config.data
     if not data.train and train_data is None:
         raise PrefrayError("data.train is required")
-    if config.eval.every and not (data.eval or data.eval_share or eval_data is not None):
-        raise PrefrayError("eval.every has no effect without data.eval or data.eval_share")
-    if eval_data is not None and data.eval_share:
+    if eval_data is not None and isinstance(data.eval_share, float):
         raise PrefrayError("data.eval_share has no effect when eval_data is given")
+    if data.corrections and (config.online or config.loss.unit != "pairs"):
+        raise PrefrayError("data.corrections has no effect: it is for offline runs on pairs")
     if judge is not None and not config.generation:
         raise PrefrayError("judge= has no effect without the section online or eval.win_rate")

@@ -13,8 +13,7 @@ import torch.distributed as dist
 
 from prefray.data.groups import Group, Scores, select
 from prefray.errors import PrefrayError
-from prefray.model import lora
-from prefray.model.load import load, local_device, skeleton
+from prefray.model.load import load_adapted, local_device, skeleton
 from prefray.model.memory import USABLE, MemoryPlan, free_bytes
 from prefray.model.probe import choose_scorer
 from prefray.model.source import ModelSource
@@ -50,8 +49,7 @@ def hold(trainer: TrainerWorker, source: ModelSource, trained: bool) -> bool:
 
 def loaded(trainer: TrainerWorker, source: ModelSource, trained: bool) -> ScoringWorker:
     with source.unchanged():
-        model = load(source, "fp32")
-        lora.adapt(model, source, trainer.policy.lora if trained else None)
+        model = load_adapted(source, "fp32", trainer.policy.lora if trained else None)
         model.requires_grad_(False).to(local_device())
     worker = ScoringWorker(*choose_scorer(model, trainer.policy.max_length))
     worker.set_plan(MemoryPlan(max(1, trainer.tokens_per_pack // 2), recompute=False))

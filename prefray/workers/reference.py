@@ -2,8 +2,7 @@
 
 import torch
 
-from prefray.model import lora
-from prefray.model.load import DTYPES, Precision, load, local_device
+from prefray.model.load import DTYPES, Precision, load_adapted, local_device
 from prefray.model.probe import choose_scorer
 from prefray.model.source import ModelSource
 from prefray.model.span import span
@@ -17,12 +16,10 @@ class ReferenceWorker(ScoringWorker):
         self, source: ModelSource, precision: Precision, max_length: int, gpus: int = 1
     ) -> None:
         with source.unchanged():
-            model = load(source, precision)
-            if source.adapter:  # Not merged, so that it rounds as the policy does.
-                lora.adapt(model, source)
-                for weight in model.parameters():
-                    if weight.requires_grad:
-                        weight.data = weight.data.to(DTYPES[precision])
+            model = load_adapted(source, precision)
+            for weight in model.parameters() if source.adapter else []:
+                if weight.requires_grad:  # Not merged, so that it rounds as the policy does.
+                    weight.data = weight.data.to(DTYPES[precision])
             devices = [torch.device("cuda", index) for index in range(gpus)]
             span(model.requires_grad_(False), devices if gpus > 1 else [local_device()])
         super().__init__(*choose_scorer(model, max_length))

@@ -53,13 +53,24 @@ class ScoringWorker:
 
     def set_plan(self, plan: MemoryPlan) -> None:
         self.tokens_per_pack = plan.tokens_per_pack
-        if plan.recompute:
+        if plan.offload:
+            self.scorer.offload_activations()
+        elif plan.recompute:
             self.scorer.recompute_activations()
+
+    @property
+    def memory_plan(self) -> MemoryPlan:
+        return MemoryPlan(self.tokens_per_pack, self.scorer.recomputes, self.scorer.offloads)
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> Scores:
         """One score for each reply, group after group."""
         return self.within_memory(lambda: self.run(groups, self.packs(groups))).numpy()
+
+    def read(self, groups: Sequence[Group], scored: bool = True) -> Scores:
+        """A row for each reply: its score if it is `scored`, and then its pooled hidden state."""
+        with self.scorer.reading(stops=self.retries and not scored):  # Ranks must stay in step.
+            return self.score(groups)
 
     def packs(self, groups: Sequence[Group]) -> Packs:
         return self.scorer.packs(groups, self.tokens_per_pack, self.ranks)
@@ -71,7 +82,6 @@ class ScoringWorker:
 
         Nothing waits for the device until the last pack has been queued.
         """
-        scores = torch.zeros(sum(len(group.replies) for group in groups))
         done, parts = [], []
         own_packs = packs[self.rank :: self.ranks]
         for numbers, selected in zip(own_packs, select_each(groups, own_packs), strict=True):
@@ -87,6 +97,7 @@ class ScoringWorker:
                 raise
             done += numbers
             parts.append(own.detach()[: len(numbers)])
+        scores = torch.zeros(sum(len(group.replies) for group in groups), *parts[0].shape[1:])
         scores[done] = torch.cat(parts).cpu()
         if self.ranks > 1:
             dist.all_reduce(scores)
@@ -108,10 +119,11 @@ class ScoringWorker:
 
     def use_less_memory(self, failed: Sequence[Group]) -> None:
         tokens = sum(map(self.scorer.cost, failed))
+        plan = self.memory_plan
         if len(failed) > 1 or len(failed[0].replies) > 2:
-            plan = MemoryPlan(min(tokens, self.tokens_per_pack) // 2 or 1, self.scorer.recomputes)
-        elif not self.scorer.recomputes:
-            plan = MemoryPlan(self.tokens_per_pack, recompute=True)
+            plan = plan._replace(tokens_per_pack=min(tokens, self.tokens_per_pack) // 2 or 1)
+        elif not plan.offload:
+            plan = plan._replace(recompute=True, offload=plan.recompute)
         else:
             raise (UpdateRefused if self.retries else NeedsChange)(
                 f"out of memory on row {failed[0].row} alone, which has {tokens} tokens."

@@ -2,9 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +13,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from prefray.backends.base import Backend, OptimizerStep, PolicySpec
+from prefray.backends.memory import TrainerMemory
 from prefray.backends.native import Fsdp, SingleProcess
 from prefray.backends.zero import Zero
-from prefray.data.groups import Batch, Group, Scores, select
-from prefray.errors import PrefrayError, UpdateRefused, explained, name_rows
+from prefray.data.groups import Batch, Group, Ids, Scores, select
+from prefray.errors import UpdateRefused, explained, name_rows
 from prefray.model import lora
 from prefray.model.export import Weights
 from prefray.model.exporter import Exporter
-from prefray.model.memory import MemoryPlan, choose_plan, free_bytes
+from prefray.model.greedy import greedy_replies
+from prefray.model.memory import MemoryPlan, free_bytes
 from prefray.model.objective import UNGUIDED, Guidance, Objective, Targets
 from prefray.model.pack import send
 from prefray.model.weights import plain_weights
@@ -59,20 +62,30 @@ class TrainerWorker(ScoringWorker):
         super().__init__(self.backend.scorer, self.backend.why_plain)
         self.forward = self.backend.forward
 
-    def plan(self, longest_pair: int, sharers: int = 1) -> MemoryPlan:
-        """Fit the packs to the memory that is free now, which `sharers` ranks draw on."""
-        needs, device = self.backend.token_bytes(), self.scorer.device
-        free, state = free_bytes(device) / sharers, self.backend.coming_bytes
-        if state >= free and device.type == "cuda":  # A CPU may have swap to fall back on.
-            raise PrefrayError(
-                f"the model is too large for this GPU: its gradient and optimizer state need"
-                f" {state / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB is free."
-                " Raise trainer.workers, or set model.lora"
-            )
-        asked = self.policy.trainer
-        return choose_plan(
-            free - state, needs, longest_pair, device.type, asked.tokens_per_pack, asked.recompute
-        )
+    @cached_property
+    def memory(self) -> TrainerMemory:
+        return TrainerMemory.of(self.policy)
+
+    def plan(self, longest_pair: int, sharers: int = 1, reserved: float = 0) -> MemoryPlan:
+        """Fit the packs to the memory that is free now, which `sharers` ranks draw on.
+
+        `reserved` bytes of it are for roles that have yet to load.
+        """
+        device = self.scorer.device
+        spare = free_bytes(device) / sharers - reserved - self.memory.state.coming
+        return self.memory.checked_plan(spare, longest_pair, device.type)
+
+    def lora_settings(self) -> dict[str, Any] | None:
+        return lora.resolved(self.model)
+
+    def read_base(self, groups: Sequence[Group]) -> Scores:
+        """What `read` gives with the adapter off."""
+        with lora.adapter_off(self.model):
+            return self.read(groups)
+
+    def reply(self, prompts: Sequence[Ids], tokens: int, stops: Sequence[int]) -> list[Ids]:
+        """The likeliest token at each step, from the present weights."""
+        return self.backend.within(partial(greedy_replies, self.model, prompts, tokens, stops))
 
     def step(
         self, batch: Batch, reference: Scores, learning_rate: float, guidance: Guidance = UNGUIDED
@@ -98,7 +111,7 @@ class TrainerWorker(ScoringWorker):
             {"loss": loss, "grad_norm": norm, "learning_rate": learning_rate}
             | self.objective.metrics(scores, targets),
             scores.numpy(),
-            MemoryPlan(self.tokens_per_pack, self.scorer.recomputes),
+            self.memory_plan,
         )
 
     def accumulate(self, batch: Batch, targets: Targets) -> Tensor:
@@ -172,8 +185,7 @@ class TrainerWorker(ScoringWorker):
         """Save the master weights: bf16 would round away most of a short run's movement."""
         with explained(f"cannot write the model to {folder}", Exception):
             if self.as_adapter:
-                names = [name for name, w in self.model.named_parameters() if w.requires_grad]
-                weights = {name: self.backend.whole(name).cpu() for name in names}
+                weights = {name: weight.cpu() for name, weight in self.adapter().items()}
                 if self.rank == 0:
                     self.exporter.write_adapter(weights, folder)
             elif self.rank == 0:
@@ -181,9 +193,28 @@ class TrainerWorker(ScoringWorker):
             else:
                 deque(self.named_weights(), maxlen=0)
 
+    def adapter(self) -> Weights:
+        """The trained weights, whole, by their names in the model. All ranks must call."""
+        names = [name for name, weight in self.model.named_parameters() if weight.requires_grad]
+        return {name: self.backend.whole(name) for name in names}
+
+    def begin_save(self, folder: Folder, neighbours: int = 1) -> Callable[[], None]:
+        """Returns the writing, which may go on beside training.
+
+        Where the host has no room for a copy from each of its `neighbours`, it is done at once.
+        """
+        size = 12 * self.memory.trained / self.ranks
+        copies = 2 * size * neighbours < free_bytes(torch.device("cpu"))
+        explaining = partial(explained, f"cannot write the checkpoint {folder}", Exception)
+        with explaining():
+            write = explaining()(self.backend.save(folder, copies))
+        if copies:
+            return write
+        write()
+        return lambda: None
+
     def save(self, folder: Folder) -> None:
-        with explained(f"cannot write the checkpoint {folder}", Exception):
-            self.backend.save(folder)
+        self.begin_save(folder)()
 
     def load(self, folder: Folder, updates: int, ranks: int) -> None:
         with explained(f"cannot read the checkpoint {folder}", Exception):

@@ -27,9 +27,8 @@ class ReferenceRefresher:
             return
         state, actors, name = context.state, context.actors, f"{PREFIX}{start}"
         if held_out := state.eval_reference:  # They are always measured against the first one.
-            deque(
-                actors.prefetcher.batches(held_out, context.spec.scoring_order(held_out.pairs)), 0
-            )
+            deque(actors.prefetcher.batches(held_out, held_out.order), 0)
+        context.checkpoints.finish()  # The ranks read one set of files at a time.
         if start == step:
             export_result(actors.trainers, context.spec.models.tokenizer, context.output, name)
         elif damage := model_damage(context.output, name):

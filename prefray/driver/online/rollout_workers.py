@@ -8,6 +8,7 @@ from operator import attrgetter
 from prefray.cluster.actor import Pending, gather
 from prefray.cluster.scatter import ScatteredCall
 from prefray.cluster.worker_group import WorkerGroup
+from prefray.config import LoraConfig
 from prefray.config.online import GenerationConfig, JudgeConfig
 from prefray.data.prompts import Prompt
 from prefray.model.load import Precision
@@ -32,8 +33,9 @@ class RolloutWorkers:
         model: ModelSource,
         precision: Precision,
         gpu_room: float = 1.0,
+        lora: LoraConfig | None = None,
     ) -> None:
-        """Returns once the judges are ready, and the generators hold `model`."""
+        """Returns once the judges are ready, and the generators hold `model` with any `lora`."""
         self.generators, self.judges = generators, judges
         self.request_builder = spec.request_builder
         judging = start_judges(judges, spec.judge, precision, spec.request_builder.config.judge)
@@ -46,6 +48,7 @@ class RolloutWorkers:
             spec.longest_sequence,
             spec.request_builder.config,
             gpu_room,
+            lora,
         )
         gather(judging)
         self.engine: str = generators.actors[0].call(attrgetter("engine_name")).result()
@@ -85,6 +88,7 @@ def start_generators(
     max_length: int,
     settings: GenerationConfig,
     gpu_room: float = 1.0,
+    lora: LoraConfig | None = None,
 ) -> None:
     workers.refuse_unseen(model.folders, "the model")
     if 0 < workers.request.gpus < 1:
@@ -96,9 +100,10 @@ def start_generators(
                 max_length,
                 settings,
                 gpu_room / len(workers.actors),
+                lora,
             ).result()
     else:
-        gather(workers.create(GeneratorWorker, model, precision, max_length, settings))
+        gather(workers.create(GeneratorWorker, model, precision, max_length, settings, None, lora))
 
 
 def write(

@@ -33,15 +33,24 @@ class Sampler:
         self.make_room()
         room = trainers.call(gpu_room) if self.shares_gpu else 1.0
         roles = self.roles["generator"], self.roles["judge"]
+        lora = spec.config.model.lora if trainers.call(has_plain_adapter) else None
         self.rollout_workers = self.interruptibly(
             partial(
-                RolloutWorkers, *roles, spec.generation, spec.models.policy, state.precision, room
+                RolloutWorkers,
+                *roles,
+                spec.generation,
+                spec.models.policy,
+                state.precision,
+                room,
+                lora,
             )
         )
         self.evaluator = self.interruptibly(
             partial(WinRateEvaluator, self.rollout_workers, spec.generation.held_out)
         )
-        self.weight_sync = WeightSync(trainers, self.roles["generator"], state.precision)
+        self.weight_sync = WeightSync(
+            trainers, self.roles["generator"], state.precision, bool(lora)
+        )
         self.sleep()
 
     def interruptibly[T](self, work: Callable[[], T]) -> T:
@@ -92,10 +101,22 @@ def on_one_gpu(generators: WorkerGroup[Any], trainers: WorkerGroup[Any]) -> bool
     return bool(generators.request.gpus) and generators.shares_device_with(trainers)
 
 
+def has_plain_adapter(trainer: TrainerWorker) -> bool:
+    """Whether a new adapter of the linear layers is all that changes. Any engine serves one."""
+    policy, model = trainer.policy, trainer.model
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    is_new = policy.lora and not (policy.source.adapter or policy.source.is_multimodal)
+    is_plain = not any(hasattr(end, "lora_A") for end in ends) and not any(
+        "experts" in n for n in names
+    )
+    return bool(is_new and is_plain)
+
+
 def gpu_room(trainer: TrainerWorker) -> float:
     """The share of its GPU that is free between updates, once the optimizer has its state."""
     device = trainer.scorer.device
     if device.type != "cuda":
         return 1.0
-    coming = 0 if trainer.updates else trainer.backend.coming_bytes
+    coming = 0 if trainer.updates else trainer.memory.state.coming
     return (free_bytes(device) - coming) / torch.cuda.get_device_properties(device).total_memory

@@ -12,7 +12,7 @@ import numpy as np
 from prefray.cluster.scatter import ScatteredCall
 from prefray.config.online import OnlineConfig
 from prefray.console import say
-from prefray.data.groups import Batch, Indices, Scores
+from prefray.data.groups import Batch, Indices, Scores, by_group
 from prefray.data.pairs import batch_of
 from prefray.data.prompts import Prompt, prompt_at
 from prefray.driver.context import LoopContext
@@ -21,9 +21,11 @@ from prefray.driver.online.sampler import Sampler
 from prefray.driver.reference_scores import ScoredBatch
 from prefray.errors import PrefrayError
 from prefray.errors.redact import redact
+from prefray.noise.probe import Features
 from prefray.rollout.batch import COUNTS, JudgedGroup, Rollout, as_group
 from prefray.rollout.engines.base import Sample
 from prefray.rollout.records import sample_record
+from prefray.rollout.verdict import Case, Verdict
 from prefray.workers.trainer import Update
 
 BARREN_STEPS = 5
@@ -36,7 +38,18 @@ class ScoredRollout(NamedTuple):
     rollout: Rollout
     batch: Batch
     reference: Scores
+    features: Features | None
     busy: dict[str, float]
+
+
+class JudgedRollout(NamedTuple):
+    """A step's replies, as they wait for a reference that is the trainer."""
+
+    prompts: list[Prompt]
+    writing: ScatteredCall[list[Sample]]
+    cases: list[Case]
+    judging: ScatteredCall[Verdict]
+    offline: Batch
 
 
 class PendingRollout(NamedTuple):
@@ -45,7 +58,7 @@ class PendingRollout(NamedTuple):
     version: int
     """The number of updates behind the weights that write it."""
     transfer_seconds: float
-    scored: Future[ScoredRollout]
+    scored: Future[ScoredRollout | JudgedRollout]
 
 
 class OnlineSource:
@@ -58,6 +71,7 @@ class OnlineSource:
     def __init__(self, context: LoopContext, config: OnlineConfig, sampler: Sampler) -> None:
         self.context, self.config, self.sampler, self.warned = context, config, sampler, False
         self.reference = context.actors.reference
+        self.in_trainer = context.actors.reference_runs == "in the trainer"
         self.refresher = ReferenceRefresher(context, config.refresh_reference or 0)
         self.judges_first = config.judge.type == "classifier" and bool(
             self.reference and self.reference.workers.shares_device_with(sampler.roles["judge"])
@@ -81,11 +95,13 @@ class OnlineSource:
             for step in itertools.islice(upcoming, ahead - len(in_progress)):
                 in_progress.append(self.launch(*step))
             self.pending = in_progress.popleft()
-            rollout, batch, reference, _ = self.sampler.awaited(self.pending.scored)
-            self.check_judge(rollout)
+            ready = self.sampler.awaited(self.pending.scored)
             self.sampler.sleep()
+            self.ready = ready if isinstance(ready, ScoredRollout) else self.scored(ready)
+            rollout, batch, reference, features, _ = self.ready
+            self.check_judge(rollout)
             self.handed_over = time.perf_counter()
-            yield ScoredBatch(np.full(len(batch), -1), batch, reference)
+            yield ScoredBatch(np.full(len(batch), -1), batch, reference, features=features)
 
     def launch(self, step: int, indices: Indices, offline: Batch) -> PendingRollout:
         prompts = [prompt_at(self.context.spec.train, index) for index in indices]
@@ -96,26 +112,33 @@ class OnlineSource:
 
     def complete(
         self, prompts: list[Prompt], writing: ScatteredCall[list[Sample]], offline: Batch
-    ) -> ScoredRollout:
+    ) -> ScoredRollout | JudgedRollout:
         """The reference scores every reply, so that it need not wait for the judge."""
-        samples = writing.result()
-        cases, judging = self.sampler.rollout_workers.judge(prompts, samples)
-        if self.judges_first:
+        cases, judging = self.sampler.rollout_workers.judge(prompts, writing.result())
+        judged = JudgedRollout(prompts, writing, cases, judging, offline)
+        if self.judges_first or self.in_trainer:
             judging.result()
-        busy = {"generator": writing.seconds}
+        return judged if self.in_trainer else self.scored(judged)
+
+    def scored(self, judged: JudgedRollout) -> ScoredRollout:
+        prompts, writing, cases, judging, offline = judged
+        samples, busy = writing.result(), {"generator": writing.seconds}
+        groups = [*map(as_group, prompts, samples), *offline.groups]
         scores: Sequence[Scores | None] = [None] * len(prompts)
-        of_offline = np.zeros(offline.reply_numbers.shape, np.float32)
-        if self.reference:
-            scoring = self.reference.score([*map(as_group, prompts, samples), *offline.groups])
-            scores = scoring.result()
-            of_offline = scoring.by_reply()[sum(map(len, samples)) + offline.reply_numbers]
-            busy["reference"] = scoring.seconds
+        rows = np.zeros((sum(len(group.replies) for group in groups), 1), np.float32)
+        if reference := self.context.actors.prefetcher.group:
+            reading = reference.read(groups)
+            rows, busy["reference"] = reading.by_reply(), reading.seconds
+            scores = by_group(rows[:, 0], groups)
         rollout = Rollout(
             list(map(JudgedGroup, cases, samples, judging.result(), scores)), self.config
         )
         busy["judge"] = judging.seconds
-        reference = np.concatenate([rollout.reference, of_offline])
-        return ScoredRollout(rollout, batch_of(rollout.pairs) + offline, reference, busy)
+        of_offline = sum(map(len, samples)) + offline.reply_numbers
+        pairs = rows[np.concatenate([rollout.reply_numbers, of_offline])]
+        features = pairs[:, 0, 1:] - pairs[:, 1, 1:] if reference else None
+        batch = batch_of(rollout.pairs) + offline
+        return ScoredRollout(rollout, batch, pairs[:, :, 0], features, busy)
 
     def evaluate(self) -> dict[str, Any]:
         return self.sampler.win_rate()
@@ -134,7 +157,7 @@ class OnlineSource:
 
     def trained(self, update: Update | None) -> dict[str, Any]:
         state, pending = self.context.state, self.pending
-        rollout, _, _, busy = pending.scored.result()
+        rollout, busy = self.ready.rollout, self.ready.busy
         busy |= {
             "trainer": time.perf_counter() - self.handed_over,
             "transfer": pending.transfer_seconds,

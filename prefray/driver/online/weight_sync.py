@@ -26,10 +26,15 @@ class WeightSync:
     """Sends the trainer's weights straight from its ranks to the generators."""
 
     def __init__(
-        self, trainers: TrainerGroup, generators: WorkerGroup[GeneratorWorker], precision: Precision
+        self,
+        trainers: TrainerGroup,
+        generators: WorkerGroup[GeneratorWorker],
+        precision: Precision,
+        adapter_alone: bool = False,
     ) -> None:
         """The generators have just been started, so they hold the starting model."""
         self.trainers, self.generators, self.precision = trainers, generators, precision
+        self.adapter_alone = adapter_alone
         self.version: int | None = 0
         """The number of updates that the generators' weights have had, or None if they rest."""
         ranks = trainers.workers
@@ -57,7 +62,7 @@ class WeightSync:
         wait(partial(gather, self.generators.call(idle)))
         started = time.perf_counter()
         self.together(
-            self.trainers.workers.call(send_weights, self.precision),
+            self.trainers.workers.call(send_weights, self.precision, self.adapter_alone),
             self.generators.call(receive_weights, self.trainers.updates),
         )
         self.version = self.trainers.updates
@@ -93,7 +98,9 @@ def idle(_: GeneratorWorker) -> None:
     """Answers once the calls before it are done."""
 
 
-def send_weights(trainer: TrainerWorker, precision: Precision) -> None:
+def send_weights(trainer: TrainerWorker, precision: Precision, adapter_alone: bool) -> None:
+    if adapter_alone:
+        return send(links, [trainer.adapter()], DTYPES[precision])
     groups, dtype = trainer.named_weights(), DTYPES[precision]
     if is_adapted(trainer.model):
         groups = (dithered(group, dtype) for group in groups)

@@ -1,11 +1,13 @@
 """report.html: a run at a glance, in one page that needs no network and no script."""
 
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from prefray.errors import explained
 from prefray.errors.redact import redact
+from prefray.report import learned
 from prefray.report.page import figures, words
 from prefray.report.page.findings import findings
 from prefray.report.page.headline import facts, tiles
@@ -41,6 +43,10 @@ def page_of(folder: Folder) -> str:
 
 
 def render(name: str, runs: list[Run], stages: dict[str, Run | None]) -> str:
+    return filled("page.html", name=name, runs=runs, stages=stages)
+
+
+def filled(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader(__name__),
         autoescape=True,
@@ -55,6 +61,7 @@ def render(name: str, runs: list[Run], stages: dict[str, Run | None]) -> str:
         "tiles": tiles,
         "findings": findings,
         "figures": figures,
+        "verdicts": learned.HEADLINES,
+        "verdict_detail": learned.verdict_detail,
     }
-    page = environment.get_template("page.html").render(name=name, runs=runs, stages=stages)
-    return words.visible(page)
+    return words.visible(environment.get_template(template).render(values))

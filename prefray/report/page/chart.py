@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from prefray.report.page.words import number, percent
 
 Points = Sequence[tuple[float, float]]
-type Colour = Literal["blue", "orange", "green", "grey"]
+type Colour = Literal["blue", "orange", "green", "purple", "pink", "gold", "cyan", "grey"]
 SPILL = 0.05
 """Of the distance between ticks."""
 

@@ -132,7 +132,7 @@ def margins(run: Run) -> Chart:
         "Below 0, the model prefers the rejected reply.",
         bars("blue", "likely right", -1),
         bars("orange", "suspect", 0.5),
-        across="scaled margin, held out" if run.is_audit else "scaled margin during training",
+        across="scaled margin",
         shares="y",
         rule=0,
     )

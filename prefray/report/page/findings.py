@@ -21,7 +21,7 @@ class Finding(NamedTuple):
 
 
 def findings(run: Run) -> list[Finding]:
-    model, labels = (wins, growth, displacement, decline), (noise, length_bias, annotators, ceiling)
+    model, labels = (growth, displacement, decline), (noise, length_bias, annotators, ceiling)
     checks = (ending, *model, *labels, data)
     return sorted((found for check in checks for found in check(run)), key=lambda f: not f.warns)
 
@@ -35,22 +35,6 @@ def ending(run: Run) -> Iterator[Finding]:
         )
     elif run.summary.get("stopped_early"):
         yield Finding("A callback ended this run early.", where, warns=False)
-
-
-def wins(run: Run) -> Iterator[Finding]:
-    found = run.evaluation
-    if found.get("win_rate") is None:
-        return
-    detail = (
-        f"It wins {percent(found['win_rate'])} of {counted(found['prompts'], 'held-out prompt')}"
-        " against the starting model."
-    )
-    if found["win_rate_low"] > 0.5:
-        yield Finding("The judge prefers the trained model.", detail, warns=False)
-    elif found["win_rate_high"] < 0.5:
-        yield Finding("The judge finds the trained model worse.", detail)
-    else:
-        yield Finding("The trained model is not clearly better.", detail, warns=False)
 
 
 def growth(run: Run) -> Iterator[Finding]:
@@ -68,7 +52,7 @@ def noise(run: Run) -> Iterator[Finding]:
         return
     if not found["determined"]:
         headline = "The share of wrong labels is not determined."
-        detail = "There are too few pairs, or the model has learned too little to judge them."
+        detail = "There are too few pairs, or the model sees too little in them."
     elif found["low"] == 0:
         headline = "The labels show no clear noise."
         detail = f"At most {percent(found['high'])} look flipped."
@@ -152,7 +136,9 @@ def decline(run: Run) -> Iterator[Finding]:
         yield Finding(
             "Held-out accuracy fell.",
             f"It was {percent(best, 1)} at update {step:,} and is now {percent(last, 1)},"
-            " so a shorter run may be better.",
+            " so a shorter run may be better."
+            + " prefray export --step best writes that model."
+            * (run.summary.get("best_step") == step),
         )
 
 

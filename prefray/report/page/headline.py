@@ -20,12 +20,14 @@ class Headline(NamedTuple):
 def facts(run: Run) -> Iterator[str]:
     config = run.config
     yield cut(redact(config.model.name), 100)
-    yield f"loss {config.loss.type}" + f", beta {config.loss.beta:g}" * (config.loss.type != "sft")
-    yield f"learning rate {config.train.learning_rate:g}"
+    if not run.is_audit:
+        yield f"loss {config.loss.type}" + f", beta {config.loss.beta:g}" * (
+            config.loss.type != "sft"
+        )
+    if (rate := config.train.learning_rate) and not run.is_audit:
+        yield f"learning rate {rate:g}"
     if data := run.summary.get("data"):
         yield counted(data["pairs"], "prompt" if config.online else run.noun)
-    if audit := run.summary.get("audit"):
-        yield counted(audit["folds"], "fold")
     if last := run.last:
         yield f"{counted(last['step'], 'update')} in {duration(last['time'])}"
 
@@ -52,10 +54,8 @@ def quality(run: Run) -> Iterator[Headline]:
         yield Headline("Training loss", number(ends[1]), f"from {number(ends[0])} at the start")
     if audit := run.summary.get("audit"):
         yield Headline(
-            "Agreement", percent(audit["agreement"], 1), "of held-out models with the labels"
+            "Agreement", percent(audit["agreement"], 1), "of held-out margins with the labels"
         )
-    if not found and (ends := run.ends("rewards/accuracies")):
-        yield Headline("Training accuracy", percent(ends[1], 1), "in the last tenth of the updates")
 
 
 def drift(run: Run) -> Iterator[Headline]:
@@ -66,8 +66,8 @@ def drift(run: Run) -> Iterator[Headline]:
 
 
 def labels(run: Run) -> Iterator[Headline]:
-    if noise := run.noise:
-        value = percent(noise["epsilon"]) if noise["determined"] else "Not determined"
+    if (noise := run.noise).get("determined"):
+        value = percent(noise["epsilon"])
         yield Headline("Unexplained label noise", value, f"95%: {interval(noise)}")
         # A taste for length hides from the flip rate, so the one is never shown without the other.
         note = "measured when the run ends"

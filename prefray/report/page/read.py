@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from prefray.config import Config
 from prefray.errors.redact import redact
+from prefray.report.learned import verdict
 from prefray.rundir.record import read_record
 from prefray.storage import Folder, fetched
 
@@ -44,6 +45,16 @@ class Run:
     suspects: Thinned
     top_suspects: list[Line]
     samples: list[Line]
+
+    @property
+    def learned(self) -> Line:
+        """Format 1 has no verdict, and nor has an unfinished run."""
+        if self.is_audit or not self.last:
+            return {}
+        pairs = self.summary.get("data", {}).get("train_pairs", 0)
+        epoch_steps = pairs / self.config.train.batch_size
+        found = self.summary.get("learned")
+        return found or verdict(self.config, {}, self.evaluation, self.updates.rows, epoch_steps)
 
     @property
     def kind(self) -> str:

@@ -58,7 +58,10 @@ class Engine(ABC):
 
     @abstractmethod
     def update(self, buckets: Iterable[Weights], version: int) -> None:
-        """Replace every weight. A bucket is valid only until the next is asked for."""
+        """Replace every weight, or those of the adapter if the engine was started with one.
+
+        A bucket is valid only until the next is asked for.
+        """
 
     @abstractmethod
     def sleep(self) -> None:

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from prefray.data.groups import Ids
 from prefray.errors import PrefrayError, explained
 from prefray.model.export import Weights
+from prefray.model.lora import is_adapted
 from prefray.model.probe import InFp32, agree
 from prefray.rollout.engines.base import Engine, Request, Sample, Sampling
 from prefray.rollout.engines.decode import Cached, Decoding, Uncached
@@ -52,7 +53,10 @@ class TransformersEngine(Engine):
         for name, weight in self.as_loaded.items():  # Tie again what the last update untied.
             assign(self.model, name, weight)
         own = self.model.state_dict(keep_vars=True)
-        stale = {weight: name for name, weight in self.model.named_parameters()}
+        frozen = is_adapted(self.model)
+        stale = {
+            w: name for name, w in self.model.named_parameters() if w.requires_grad or not frozen
+        }
         written: set[Tensor] = set()
         for bucket in buckets:
             for name, weight in bucket.items():
@@ -63,7 +67,7 @@ class TransformersEngine(Engine):
                 stale.pop(own[name], None)
         if stale:
             raise PrefrayError(f"the weights of version {version} lack {min(stale.values())}")
-        tune(self.model)
+        tune(self.model, trained_only=frozen)
 
     def sleep(self) -> None:
         torch.cuda.empty_cache()

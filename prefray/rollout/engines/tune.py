@@ -14,7 +14,7 @@ WIDE = "prefray_wide"
 
 
 @torch.no_grad()
-def tune(model: PreTrainedModel) -> None:
+def tune(model: PreTrainedModel, trained_only: bool = False) -> None:
     """Call again whenever the weights change.
 
     oneDNN lays out a weight anew for every product, which for a few rows takes a third of the
@@ -26,6 +26,8 @@ def tune(model: PreTrainedModel) -> None:
         return
     for module in model.modules():
         if type(module) in (nn.Linear, Conv1D) and module.weight.dtype == torch.bfloat16:
+            if trained_only and not module.weight.requires_grad:
+                continue
             weight = module.weight if type(module) is nn.Linear else module.weight.T.contiguous()
             laid_out = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)
             module.forward = partial(product, laid_out, module.bias)

@@ -2,20 +2,23 @@
 
 import itertools
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
+from prefray.config import LoraConfig
 from prefray.config.online import GenerationConfig
 from prefray.errors import ActorLost, PrefrayError, explained
 from prefray.model import lora
 from prefray.model.export import Weights, as_stored
 from prefray.model.load import DTYPES, Precision, skeleton
-from prefray.model.source import ModelSource
+from prefray.model.source import PEFT_PREFIX, ModelSource
 from prefray.model.towers import is_within, output_head, path_of, renaming, towers
 from prefray.model.weights import is_tied, unties
 from prefray.rollout.engines.base import Engine, Request, Sample, Sampling
@@ -31,6 +34,8 @@ CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty list for GPUs that are yet to come.
 }
 CPU_CACHE_BYTES = 1 << 30
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""The sizes in which vLLM sets aside room for an adapter."""
 OWN_GPU = 0.85
 SHARED_CACHE = 0.25
 """The share of a GPU that vLLM takes besides its weights, where other roles use that GPU too."""
@@ -57,10 +62,13 @@ class VllmEngine(Engine):
         max_length: int,
         config: GenerationConfig,
         gpu_room: float | None = None,
+        new: LoraConfig | None = None,
     ) -> None:
         on_gpu, self.parts = torch.cuda.is_available(), config.tensor_parallel
         if self.parts > 1 and not on_gpu:
             raise PrefrayError("tensor_parallel needs GPUs, and the generator has none")
+        if model.quantize:
+            raise PrefrayError("vLLM cannot hold the same nf4 base; set engine: transformers")
         if model.quantisation:
             raise PrefrayError(
                 f"vLLM would keep the weights of {model.name} quantised, and the trainer's are not;"
@@ -71,7 +79,9 @@ class VllmEngine(Engine):
             self.whole = model.whole_class.from_config(
                 model.config(), trust_remote_code=model.trusted
             )
-        lora.adapt(self.model, model)
+        lora.adapt(self.model, model, new)
+        self.serves_adapter = bool(new)
+        self.adapter: Any = None
         self.tied = is_tied(self.model) and not unties(self.model)
         if not on_gpu and any(".experts." in name for name in self.model.state_dict()):
             raise PrefrayError(  # It lays out the experts' weights only when it first loads them.
@@ -90,6 +100,12 @@ class VllmEngine(Engine):
                 "gpu_memory_utilization": 0.1,  # There it is a share of the RAM, that must be free.
                 "kv_cache_memory_bytes": CPU_CACHE_BYTES,
                 "enforce_eager": True,
+            }
+        if new:
+            rank = new.rank or new.DEFAULT_RANK
+            hardware |= {
+                "enable_lora": True,
+                "max_lora_rank": min([r for r in RANKS if r >= rank] or [rank]),
             }
         with explained(f"vLLM cannot start on {model.name}", Exception):
             from vllm import LLM
@@ -142,12 +158,35 @@ class VllmEngine(Engine):
             for request in requests
             for seed in request.seeds
         ]
-        outputs = self.llm.generate(prompts, settings, use_tqdm=False)
+        outputs = self.llm.generate(prompts, settings, use_tqdm=False, lora_request=self.adapter)
         samples = (sample_of(output.outputs[0], sampling) for output in outputs)
         return [list(itertools.islice(samples, len(request.seeds))) for request in requests]
 
     @parts_needed()
     def update(self, buckets: Iterable[Weights], version: int) -> None:
+        (self.replace_adapter if self.serves_adapter else self.replace_weights)(buckets, version)
+        if not self.llm.reset_prefix_cache():
+            raise PrefrayError(
+                "vLLM could not clear its cache after a weight update; run the command again, or"
+                " set online.engine=transformers"
+            )
+
+    def replace_adapter(self, buckets: Iterable[Weights], version: int) -> None:
+        """vLLM reads an adapter from a folder, and keeps it by its number."""
+        from vllm.lora.request import LoRARequest
+
+        self.wake()
+        weights = {name: w.to("cpu", copy=True) for bucket in buckets for name, w in bucket.items()}
+        named = {PEFT_PREFIX + k: w for k, w in lora.adapter_weights(self.model, weights).items()}
+        number = self.adapter.lora_int_id if self.adapter else 0
+        with tempfile.TemporaryDirectory() as folder:
+            lora.save_adapter(named, self.model.peft_config[lora.NAME], Path(folder))
+            if number:
+                self.llm.llm_engine.remove_lora(number)
+            self.adapter = LoRARequest(f"update-{version}", number + 1, folder)
+            self.llm.llm_engine.add_lora(self.adapter)
+
+    def replace_weights(self, buckets: Iterable[Weights], version: int) -> None:
         if self.asleep:
             self.llm.wake_up(tags=["weights"])
         self.llm.start_weight_update()
@@ -163,14 +202,12 @@ class VllmEngine(Engine):
             if text := {name: w for name, w in named.items() if not is_within(name, skipped)}:
                 self.hand_over(as_stored(self.whole, text))
         self.llm.finish_weight_update(weight_version=str(version))
+        self.wake()
+
+    def wake(self) -> None:
         if self.asleep:
             self.llm.wake_up()
             self.asleep = False
-        if not self.llm.reset_prefix_cache():
-            raise PrefrayError(
-                "vLLM could not clear its cache after a weight update; run the command again, or"
-                " set online.engine=transformers"
-            )
 
     def hand_over(self, weights: Weights) -> None:
         if self.parts == 1:
@@ -192,7 +229,7 @@ class VllmEngine(Engine):
 
     def sleep(self) -> None:
         if not self.asleep:
-            self.llm.sleep(level=2)
+            self.llm.sleep(level=1 if self.serves_adapter else 2)  # At 1 the host keeps the base.
             self.asleep = True
 
 
