@@ -102,6 +102,7 @@ class Drill:
         settings = {
             "model": {"name": str(save_llama(folder / "model")), "precision": "fp32"},
             "data": {"train": str(save_rows(folder, short_rows(4 * STEPS)))},
+            "loss": {"type": "dpo"},
             "train": {"batch_size": 4, "learning_rate": 1e-3},
             "trainer": {"workers": 2, "tokens_per_pack": 30},
             "checkpoint": {"every": EVERY},
@@ -114,6 +115,8 @@ class Drill:
         if fault and fault.signal == signal.SIGSTOP:
             command.append("cluster.timeout=20")
         command += [f"output={output}", f"cache_dir={output}.cache", f"trainer.backend={backend}"]
+        if fault and fault.target == "reference-0":  # Or it would be gone by the first update.
+            command.append("reference.workers=1")
         log = output.with_suffix(".log")
 
         def start():

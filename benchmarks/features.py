@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.drill import logged, one_node
+from benchmarks.speed import seconds_a_batch
 from benchmarks.synthetic import WORDS, save_llama, save_rows
 from prefray import load_config
 
@@ -58,6 +59,7 @@ CASES = {
     "8,000-token rows": Case(tokens=(7000, 990, 990), batch=1),
     "152k vocabulary": Case(vocabulary=151_936, batch=8),
     "LoRA": Case("model.lora={}"),
+    "QLoRA": Case("model.lora={} model.quantize=nf4"),
     "recomputing": Case("trainer.recompute=true"),
     "FSDP2, 2 ranks": Case("trainer.workers=2"),
     "ZeRO-2, 2 ranks": Case(f"{ZERO}2 trainer.workers=2"),
@@ -86,7 +88,7 @@ def rows(case):
             "chosen": text(chosen - 1),
             "rejected": text(rejected - 1),
         }
-        for _ in range(case.batch * (UPDATES + 2))  # The reference works two batches ahead.
+        for _ in range(case.batch * UPDATES)
     ]
 
 
@@ -129,7 +131,7 @@ def measure(name, case, interface, folder):
         "output": output,
         "cache_dir": None,
         "model": {"name": model},
-        "data": {"train": data, "max_length": 8192},
+        "data": {"train": data, "max_length": 8192, "eval_share": None},
         "train": {"batch_size": case.batch},
     }
     overrides = case.overrides.replace("{data}", str(data)).split()
@@ -137,7 +139,8 @@ def measure(name, case, interface, folder):
     line = f"{name:20} {interface:12} {launch(case, interface, config, model):5.1f} s in all"
     if case.command == "train":
         times = [json.loads(update)["time"] for update in logged(output)]
-        rate = case.batch * (UPDATES - 1) / (times[UPDATES - 1] - times[0])
+        scoring = seconds_a_batch(json.loads((output / "summary.json").read_text())["setup"])
+        rate = case.batch / ((times[-1] - times[0]) / (UPDATES - 1) + scoring)
         line += f", {rate:6.2f} pairs/s"
         if name != "online":
             line += f", {rate * useful_flops(case) / 1e9:3.0f} GFLOP/s"

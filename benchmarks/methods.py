@@ -24,7 +24,7 @@ from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
 import prefray
 from benchmarks.peer import Log
-from benchmarks.speed import ON_GPU, apart, prepare_environment
+from benchmarks.speed import ON_GPU, apart, prepare_environment, run_prefray
 from prefray.data.text import row_of
 from prefray.model.load import fastest_precision
 from prefray.spec.run import prepare_run
@@ -42,7 +42,9 @@ SIZES = (4, 8, 16, 32) if ON_GPU else (1, 2)
 def rows_for(method, options):
     """Each batch is sorted by length, which leaves TRL the least padding."""
     settings = {"output": "unused", "model": {"name": options.model}, "cache_dir": None}
-    spec = prepare_run(prefray.load_config(settings, [f"data.train={options.data}"]))
+    spec = prepare_run(
+        prefray.load_config(settings, [f"data.train={options.data}", "data.eval_share=null"])
+    )
     order = spec.order.mixture.epoch(0)[: options.batch * (1 + options.updates)]
     rows = [row_of(spec.train, index) for index in order]
     if method in ("sft", "kto"):
@@ -61,7 +63,6 @@ def rows_for(method, options):
 
 
 def with_prefray(method, rows, options):
-    lines = []
     with tempfile.TemporaryDirectory() as folder:
         settings = {"output": folder, "cache_dir": None, "model": {"name": options.model}}
         own = (
@@ -69,14 +70,9 @@ def with_prefray(method, rows, options):
             if method == "reward"
             else [f"loss.type={method}"]
         )
-        own += [f"train.batch_size={options.batch}", "data.shuffle=false", "train.epochs=2"]
-
-        def note(line):
-            lines.append(line)
-            return len(lines) > options.updates  # The reference is still at work on the next epoch.
-
-        prefray.train(prefray.load_config(settings, own), train_data=rows, callbacks=[note])
-    return options.batch * options.updates / (lines[-1]["time"] - lines[0]["time"])
+        own += [f"train.batch_size={options.batch}", "data.shuffle=false", "data.eval_share=null"]
+        times = run_prefray(prefray.load_config(settings, own), train_data=rows)
+    return options.batch * options.updates / (times[-1] - times[0])
 
 
 @patch.object(Dataset, "shuffle", lambda rows, **_: rows)

@@ -3,7 +3,7 @@
     python -m benchmarks.noise DATA WORK [TASK ...]
 
 DATA holds rt-polarity.pos and rt-polarity.neg. Each run's result is kept in WORK, so the command
-goes on where it stopped. The tasks are those of noise_tasks.py; `smol` runs only when it is named.
+goes on where it stopped. The tasks are those of noise_tasks.py, for tiny models with random weights.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from unittest.mock import patch
 import numpy as np
 
 import prefray
-from benchmarks.noise_tables import OTHERS, print_tables
+from benchmarks.noise_tables import print_tables
 from benchmarks.noise_tasks import TASKS, Rows, save_tiny_model
 from prefray.cluster.connect import connected
 from prefray.cluster.placement import Placement
@@ -55,8 +55,6 @@ class Bench:
         self.pairs = cache(lambda seed: self.task.make(np.random.default_rng(seed), data))
 
     def model(self, seed: int) -> dict[str, str]:
-        if self.task.pretrained:
-            return {"name": self.task.pretrained}
         folder = self.work / "models" / f"{self.name}-{seed}"
         if not folder.exists():
             texts = (text for rows in self.pairs(seed) for row in rows for text in row.values())
@@ -64,7 +62,7 @@ class Bench:
         return {"name": str(folder), "precision": "fp32"}
 
     def run(self, loss: str, noise: float | str, seed: int, rate: float) -> dict[str, Any]:
-        """`loss` may be `audit`, or end in `+length` for the correction."""
+        """`loss` may end in `+length` for the correction."""
         path = self.work / f"{self.name}-{loss}-{noise}-{seed}-{rate}.json"
         if not path.exists():
             path.write_text(json.dumps(self.measure(loss, noise, seed, rate)))
@@ -73,50 +71,38 @@ class Bench:
     def measure(self, loss: str, noise: float | str, seed: int, rate: float) -> dict[str, Any]:
         clean, test = self.pairs(seed)
         rows, flipped = with_flips(clean, noise, seed)
-        output, kind = self.work / "run", loss.removesuffix("+length").replace("audit", "auto")
+        output, kind = self.work / "run", loss.removesuffix("+length")
         shutil.rmtree(output, ignore_errors=True)
         config = {
             "output": output,
             "cache_dir": self.work / "cache",
             "seed": seed,
             "model": self.model(seed),
-            "loss": {"type": kind, "epsilon": noise if kind in ("cdpo", "rdpo") else None},
+            "loss": {"type": kind},
             "noise": {"correct_length_bias": loss.endswith("+length")},
             "train": {"epochs": EPOCHS, "learning_rate": rate},
+            "eval": {"every": -(-len(rows) // 32)},
             "checkpoint": {"every": None},
         }
         lines: list[dict[str, Any]] = []
-        if loss == "audit":
-            summary = prefray.audit(config, train_data=rows)
-        else:
-            given = {"train_data": rows, "eval_data": test, "callbacks": [lines.append]}
-            summary = prefray.train(config, **given).summary
-        order = [json.loads(line)["row"] for line in (output / "suspects.jsonl").open()]
+        given = {"train_data": rows, "eval_data": test, "callbacks": [lines.append]}
+        summary = prefray.train(config, **given).summary
+        suspects = [json.loads(line) for line in (output / "suspects.jsonl").open()]
+        found = flipped[[suspect["row"] for suspect in suspects]]
         return {
             "accuracy": [100 * line["eval/accuracy"] for line in lines if "eval/accuracy" in line],
             "estimate": summary["noise"],
             "flipped": flipped.mean(),
-            "auroc": auroc(flipped[order]),
+            "auroc": auroc(found),
+            "accused": found[[suspect["score"] > 0.9 for suspect in suspects]].tolist(),
         }
 
-    def learning_rate(self) -> float:
-        """The best for DPO on clean labels, at the last epoch."""
-        rates = self.task.learning_rates
-        if len(rates) == 1:
-            return rates[0]
-        return max(rates, key=lambda rate: self.run("dpo", 0.0, SEEDS[0], rate)["accuracy"][-1])
-
     def grid(self) -> list[dict[str, Any]]:
-        if self.task.pretrained:
-            cells, seeds = [("auto", 0.3), ("dpo", 0.3)], SEEDS[:1]
-        else:
-            cells = [(loss, noise) for noise in (0.0, 0.1, 0.2, 0.3) for loss in ("dpo", "auto")]
-            cells, seeds = [*cells, *((loss, 0.3) for loss in OTHERS), ("audit", 0.2)], SEEDS
+        cells = [(loss, noise) for noise in (0.0, 0.3) for loss in ("dpo", "auto")]
         if self.name == "sentiment":
-            cells += [(loss, "length") for loss in ("dpo", "dpo+length", "auto+length")]
-        rate = self.learning_rate()
-        print(f"{self.name}: {len(self.pairs(seeds[0])[0]):,} pairs, learning rate {rate}")
-        return [self.run(loss, noise, seed, rate) for seed in seeds for loss, noise in cells]
+            cells += [(loss, "length") for loss in ("dpo", "dpo+length")]
+        rate = self.task.learning_rate
+        return [self.run(loss, noise, seed, rate) for seed in SEEDS for loss, noise in cells]
 
 
 def with_flips(rows: Rows, noise: float | str, seed: int) -> tuple[Rows, np.ndarray]:
@@ -138,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("tasks", nargs="*", default=[n for n in TASKS if not TASKS[n].pretrained])
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
     asked = parser.parse_args()
     work = asked.work.absolute()
     work.mkdir(parents=True, exist_ok=True)

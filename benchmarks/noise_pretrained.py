@@ -208,10 +208,9 @@ def measure(bench):
         grid["close"] = ("dpo", "auto")
     results = {}
     for noise, losses in grid.items():
-        tuned_at = 0.3 if noise else 0.0
-        # `auto` is not tuned for the noise, and with a blind probe it has DPO's rate.
-        like = {"auto": (0.0, "dpo"), "blind": (tuned_at, "dpo")}
-        cells = [(loss, rate(*like.get(loss, (tuned_at, loss)))) for loss in losses]
+        # A blind probe leaves DPO as it is, or should, so it has DPO's rate.
+        tuned_at = 0.3 if noise == 0.2 else noise
+        cells = [(loss, rate(tuned_at, loss.replace("blind", "dpo"))) for loss in losses]
         by_seed = [bench.runs(seed, noise, cells) for seed in SEEDS]
         results |= {(noise, loss): [s[n] for s in by_seed] for n, loss in enumerate(losses)}
     return results

@@ -84,18 +84,6 @@ def topics(rng: np.random.Generator, _: Path) -> tuple[Rows, Rows]:
     return rows[:6144], rows[6144:]
 
 
-def keywords(rng: np.random.Generator, _: Path) -> tuple[Rows, Rows]:
-    """Good and bad words among filler, by which the model can memorise each pair."""
-
-    def reply(quality: float) -> list[int]:
-        size = rng.integers(5, 10)
-        keys = rng.integers(24, size=size) + 24 * (rng.random(size) < quality)
-        return np.where(rng.random(size) < 0.45, keys, rng.integers(48, 510, size)).tolist()
-
-    rows = [row(["Say"], reply(0.88), reply(0.12)) for _ in range(3072 + 2000)]
-    return rows[:3072], rows[3072:]
-
-
 def grammar(rng: np.random.Generator, _: Path) -> tuple[Rows, Rows]:
     """Each word allows six others after it, and the better reply breaks fewer of these rules."""
     allowed = np.array([rng.permutation(48)[:6] for _ in range(48)])
@@ -120,21 +108,17 @@ def grammar(rng: np.random.Generator, _: Path) -> tuple[Rows, Rows]:
 @dataclass(frozen=True)
 class Task:
     make: Callable[[np.random.Generator, Path], tuple[Rows, Rows]]
-    width: int = 0
+    width: int
     spread: float = 0.1
     """Of the initial weights."""
-    pretrained: str | None = None
-    learning_rates: tuple[float, ...] = (5e-4, 1e-3, 2e-3, 4e-3)
+    learning_rate: float = 4e-3
+    """The best of four for DPO on clean labels."""
 
 
 TASKS = {
     "sentiment": Task(sentiment, 64, 0.06),
-    "topics": Task(topics, 32, learning_rates=(2e-3, 4e-3, 8e-3, 16e-3)),
-    "keywords": Task(keywords, 64),
+    "topics": Task(topics, 32, learning_rate=8e-3),
     "grammar": Task(grammar, 48),
-    "smol": Task(
-        whole_snippets, pretrained="HuggingFaceTB/SmolLM2-135M-Instruct", learning_rates=(2e-5,)
-    ),
 }
 
 

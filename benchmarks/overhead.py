@@ -36,7 +36,7 @@ def config(options, folder, ranks=1):
             "output": tempfile.mkdtemp(dir=folder),
             "cache_dir": folder / "cache",
             "model": {"name": options.model},
-            "data": {"train": options.data},
+            "data": {"train": options.data, "eval_share": None},
             "train": {"batch_size": options.batch, "max_steps": options.updates},
             "trainer": {"workers": ranks},
         }

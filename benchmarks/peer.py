@@ -5,7 +5,14 @@ import time
 
 import torch
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from peft import LoraConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PrinterCallback,
+    TrainerCallback,
+)
 from trl import DPOConfig, DPOTrainer
 
 
@@ -30,7 +37,9 @@ class Log(TrainerCallback):
                 print("TRL has made update 1")
 
 
-def train_with_trl(model, batches, *, micro_batch, bf16, attention="sdpa", export=None, **settings):
+def train_with_trl(
+    model, batches, *, micro_batch, bf16, attention="sdpa", export=None, method="full", **settings
+):
     """Make one update from each batch of pairs, and return TRL's log of each update.
 
     Each batch is sorted by length, which changes no gradient and leaves the least padding.
@@ -46,15 +55,23 @@ def train_with_trl(model, batches, *, micro_batch, bf16, attention="sdpa", expor
     ]
 
     def load(dtype):
+        nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        quantised = {"quantization_config": BitsAndBytesConfig(**nf4)} if method == "QLoRA" else {}
         return AutoModelForCausalLM.from_pretrained(
-            model, dtype=dtype, attn_implementation=attention
+            model, dtype=dtype, attn_implementation=attention, **quantised
         )
+
+    working = torch.bfloat16 if bf16 else torch.float32
+    if method == "full":
+        models = {"model": load(torch.float32), "ref_model": load(working)}
+    else:
+        adapter = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        models = {"model": load(working), "peft_config": adapter}
 
     log = Log()
     with tempfile.TemporaryDirectory() as output:
         trainer = Pretokenised(
-            model=load(torch.float32),
-            ref_model=load(torch.bfloat16 if bf16 else torch.float32),
+            **models,
             processing_class=AutoTokenizer.from_pretrained(model),
             train_dataset=Dataset.from_list(rows),
             callbacks=[log],

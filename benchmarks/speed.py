@@ -23,7 +23,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import prefray
 from prefray.cluster.actor import ALLOCATOR
-from prefray.driver.reference_scores import BATCHES_AHEAD
 from prefray.model.load import fastest_precision
 from prefray.spec.run import prepare_run
 
@@ -42,28 +41,29 @@ def add_arguments(parser):
 
 
 def config(options, data, folder):
-    # The reference must be at work for the whole timed stretch, as it is in a long run.
-    steps = options.warmup + options.updates + BATCHES_AHEAD
     return {
         "output": tempfile.mkdtemp(dir=folder),
         "cache_dir": str(Path(folder, "cache")),
         "model": {"name": options.model, "precision": options.precision},
-        "data": {"train": data},
+        "data": {"train": data, "eval_share": None},
         "loss": {"type": "dpo"},
-        "train": {"batch_size": options.batch, "max_steps": steps},
+        "train": {"batch_size": options.batch, "max_steps": options.warmup + options.updates},
     }
 
 
-def run_prefray(settings, updates):
-    """The time at the end of each update, from the start."""
-    times = []
+def run_prefray(settings, **data):
+    """The time at the end of each update, from the start.
 
-    def note(metrics):
-        times.append(metrics["time"])
-        return len(times) == updates
+    The reference has done its pass before the first, so each later one gets a batch's share of it.
+    """
+    lines = []
+    setup = prefray.train(settings, callbacks=[lines.append], **data).summary["setup"]
+    return [line["time"] + n * seconds_a_batch(setup) for n, line in enumerate(lines)]
 
-    prefray.train(settings, callbacks=[note])
-    return times
+
+def seconds_a_batch(setup):
+    found = setup.get("reference_pass")
+    return (found["last"] - found["first"]) / (found["batches"] - 1) if found else 0
 
 
 def run_trl(options, batches, setting):
@@ -135,7 +135,7 @@ def compare(options, data):
             runs[name].append(apart(run_trl, options, batches, setting))
         with tempfile.TemporaryDirectory() as folder:
             for name in ours:
-                runs[name].append(apart(run_prefray, config(options, data, folder), updates))
+                runs[name].append(apart(run_prefray, config(options, data, folder)))
 
     timed = [pair for batch in batches[options.warmup :] for pair in batch]
     tokens = np.mean([(len(pair.prompt), *pair.lengths) for pair in timed], axis=0).round().tolist()

@@ -62,7 +62,7 @@ def main():
             "output": str(folder / "cold"),
             "cache_dir": str(folder / "cache"),
             "model": {"name": options.model},
-            "data": {"train": str(folder / "pairs.jsonl")},
+            "data": {"train": str(folder / "pairs.jsonl"), "eval_share": None},
             "train": {"batch_size": options.batch},
         }
         (folder / "run.yaml").write_text(json.dumps(settings))

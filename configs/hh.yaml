@@ -10,6 +10,5 @@ loss:
   type: dpo
 train:
   batch_size: 32
-  learning_rate: 5.0e-6
 eval:
   every: 200

@@ -24,6 +24,7 @@ os.environ |= {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_worker_niceness": "0",
     "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_WAIT_POLICY": "PASSIVE",  # Threads that spin would starve the tests that run beside them.
     "NCCL_SOCKET_IFNAME": "lo",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",

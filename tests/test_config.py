@@ -85,7 +85,9 @@ def test_a_broken_file_is_named(tmp_path, text, message):
 
 def test_a_file_as_people_save_it_is_the_clean_one(tmp_path):
     messy = "\ufeff# notes\n---\n" + TEXT + "\nloss:\ntrain:   \n  learning_rate: 1e-6\n"
-    assert from_text(tmp_path, messy.replace("\n", "\r\n")) == load_config(BASE)
+    assert from_text(tmp_path, messy.replace("\n", "\r\n")) == load_config(
+        BASE, ["train.learning_rate=1e-6"]
+    )
 
 
 @given(

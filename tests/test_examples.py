@@ -81,7 +81,7 @@ def test_audit_and_retrain(example, tmp_path):
     for row in random.Random(0).sample(rows, 240):
         row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
     data = write_jsonl(tmp_path / "noisy.jsonl", rows)
-    settings = (f"data.train={data}", "train.batch_size=32", "train.epochs=1", "noise.folds=2")
+    settings = (f"data.train={data}", "train.batch_size=32", "train.epochs=1")
     shown = example("audit_and_retrain", *settings)
     assert int(re.search(r"(\d+) labels are", shown)[1]) == pytest.approx(240, abs=20)
     assert int(re.search(r"soft_labels.jsonl: accuracy (\d+)%", shown)[1]) > 95

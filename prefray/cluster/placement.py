@@ -20,30 +20,18 @@ from prefray.model.load import Precision
 WAIT_FOR_BUSY, WAIT_FOR_NODES = 30, 900
 
 
-def reference_needs(config: Config, workers: int = 1) -> RoleNeeds:
-    """`workers` is the number that it has unless the config says."""
-    own = config.reference
-    place = own if own.has_own_devices else config.trainer
-    settings = RoleConfig(
-        workers=own.workers or workers,
-        cpus=place.cpus,
-        labels=place.labels,
-        accelerator=place.accelerator,
-    )
-    gpus = own.gpus if own.has_own_devices or own.gpus else config.trainer.gpus and None
-    return RoleNeeds(
-        "reference", settings, gpus, requires_gpu=place is not own and bool(config.trainer.gpus)
-    )
-
-
 def first_pass_needs(config: Config, trainer: ResourceRequest, nodes: Sequence[Node]) -> RoleNeeds:
     """The reference on all of the trainer's GPUs, or with a worker for each of its nodes."""
-    ranks, span = config.trainer.workers, config.reference.gpus or 1
-    if trainer.gpus:
-        return replace(reference_needs(config, max(1, ranks // span)), gpus=span)
+    ranks, span = config.trainer.workers, config.reference.gpus or int(bool(trainer.gpus))
     suitable = sum(bool(node.cpus) and trainer.needs.suits(node) for node in nodes)
-    workers = ranks if config.trainer.cpus else max(1, min(ranks, suitable))
-    return replace(reference_needs(config, workers), gpus=config.reference.gpus or 0)
+    workers = ranks // max(1, span) if span or config.trainer.cpus else min(ranks, suitable)
+    return RoleNeeds("reference", resources(config.trainer, max(1, workers)), span)
+
+
+def resources(role: RoleConfig, workers: int) -> RoleConfig:
+    return RoleConfig(
+        workers=workers, cpus=role.cpus, labels=role.labels, accelerator=role.accelerator
+    )
 
 
 def training_needs(config: Config, policy_has_adapter: bool = False) -> list[RoleNeeds]:
@@ -62,7 +50,8 @@ def role_needs(config: Config) -> list[RoleNeeds]:
     """Of all roles, were they to run at once."""
     found = [RoleNeeds("trainer", config.trainer, config.trainer.gpus)]
     if config.uses_reference:
-        found.append(reference_needs(config))
+        own = config.reference
+        found.append(RoleNeeds("reference", resources(own, own.workers or 1), own.gpus))
     if generation := config.generation:
         spans, judge = generation.tensor_parallel, generation.judge
         found.append(RoleNeeds("generator", generation, spans if spans > 1 else None))

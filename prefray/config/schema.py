@@ -155,10 +155,6 @@ class ReferenceConfig(RoleConfig):
     gpus: NonNegativeInt | None = None
     """For each worker, which spreads its layers over them. By default one or a share of one."""
 
-    @property
-    def has_own_devices(self) -> bool:
-        return any([self.workers, self.cpus, self.labels, self.accelerator, self.gpus == 0])
-
 
 class CheckpointConfig(Section):
     """When to save checkpoints, and how many to keep."""
@@ -270,11 +266,13 @@ class Config(Section):
         """Before training, beside it, or as the trainer's base with the adapter off."""
         if not self.uses_reference:
             return None
-        if self.reference.has_own_devices:
+        own = self.reference
+        is_elsewhere = own.gpus == 0 or (own.gpus and self.trainer.gpus == 0)
+        if own.workers or own.cpus or own.labels or own.accelerator or is_elsewhere:
             return "beside"
         if not self.online:
             return "first"
-        is_base = self.model.lora and not (self.reference.name or self.online.refresh_reference)
+        is_base = self.model.lora and not (own.name or own.gpus or self.online.refresh_reference)
         return "in the trainer" if is_base else "beside"
 
     @property

@@ -83,7 +83,7 @@ class RunActors:
         if self.reference_runs == "first" and state.missing:
             request = placement.requests["trainer"]
             first = first_pass_needs(config, request, placement.nodes)
-            if request.gpus or first.gpus or config.trainer.cpus:
+            if first.gpus or config.trainer.cpus:
                 self.score_before_trainer(state, first)
             else:
                 placement.also(first)

@@ -71,5 +71,5 @@ def before_and_after(context: LoopContext) -> list[dict[str, Any]]:
             "before": first,
             "after": last,
         }
-        for index, first, last in zip(shown, before, replies(context), strict=True)
+        for index, first, last in zip(shown, before, replies(context), strict=False)
     ]

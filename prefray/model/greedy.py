@@ -13,12 +13,17 @@ from prefray.model import attention
 
 @torch.no_grad()
 def greedy_replies(
-    model: PreTrainedModel, prompts: Sequence[Ids], tokens: int, stops: Sequence[int]
+    model: PreTrainedModel,
+    prompts: Sequence[Ids],
+    tokens: int,
+    stops: Sequence[int],
+    seconds: float | None,
 ) -> list[Ids]:
-    """Each ends with its stop, unless it was cut at `tokens`."""
+    """Each ends with its stop, unless it was cut at `tokens` or after `seconds`."""
     if len(prompts) > 1 and model.config._attn_implementation != attention.NAME:
         # A model that takes no pack may take no padding either.
-        return [greedy_replies(model, [prompt], tokens, stops)[0] for prompt in prompts]
+        each = seconds and seconds / len(prompts)
+        return [greedy_replies(model, [prompt], tokens, stops, each)[0] for prompt in prompts]
     rows = [torch.tensor(prompt, dtype=torch.long, device=model.device) for prompt in prompts]
     padded = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
     before = model.config._attn_implementation, model.generation_config
@@ -29,7 +34,10 @@ def greedy_replies(
         model.generation_config = GenerationConfig(eos_token_id=list(stops), pad_token_id=stops[0])
         with torch.compiler.set_stance("force_eager"):
             written = model.generate(
-                padded.clamp(min=0), attention_mask=(padded >= 0).long(), max_new_tokens=tokens
+                padded.clamp(min=0),
+                attention_mask=(padded >= 0).long(),
+                max_new_tokens=tokens,
+                max_time=seconds,
             )
     finally:
         if before[0] == attention.NAME:

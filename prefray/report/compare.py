@@ -52,7 +52,7 @@ def compare(
     if len(names := list(dict.fromkeys(map(str, outputs)))) < 2:
         raise PrefrayError("a comparison needs the folders of two runs or more")
     runs = list(map(read, names))
-    settings = [dict(flat(redact_tree(own.run.config.model_dump(mode="json")))) for own in runs]
+    settings = [settings_of(own.run) for own in runs]
     keys = (
         key for key in dict.fromkeys(key for own in settings for key in own) if key not in UNSHOWN
     )
@@ -77,6 +77,17 @@ def read(name: str) -> Compared:
         return Compared(
             redact(name), run, json.loads((folder / HELD_OUT).read_bytes()) if has_results else {}
         )
+
+
+def settings_of(run: Run) -> dict[str, Any]:
+    found = dict(flat(redact_tree(run.config.model_dump(mode="json"))))
+    if run.config.model.lora:
+        found["model.lora.rank"] = (run.summary.get("setup", {}).get("lora") or {}).get(
+            "rank", "default"
+        )
+    return {key: value for key, value in found.items() if value not in (None, [])} | {
+        "model.lora.merge": found.get("model.lora.merge", False)
+    }
 
 
 def loss_of(run: Run) -> object:

@@ -52,4 +52,9 @@ def mean_of(
 def difference(held_out: dict[str, Any], others: Sequence[float | None]) -> Interval | None:
     """Its results less the others, example by example."""
     pairs = zip(held_out["results"], others, strict=True)
-    return mean_of(held_out, [None if a is None or b is None else a - b for a, b in pairs])
+    gaps = [None if a is None or b is None else a - b for a, b in pairs]
+    if not (found := mean_of(held_out, gaps)) or held_out["measure"] != "accuracy":
+        return found
+    # What has not happened once in n tries may still have a chance of 3 / n.
+    reach = max(found.high - found.value, 3 / (len(gaps) - gaps.count(None)))
+    return Interval(found.value, found.value - reach, found.value + reach)

@@ -42,7 +42,7 @@ def measured(held_out: Line, evaluation: Line) -> Line:
             "win rate", Interval(rate, *ends), f"{evaluation['prompts']:,} held-out prompts"
         )
     if not held_out:
-        if (accuracy := evaluation.get("accuracy")) is None:
+        if not is_share(accuracy := evaluation.get("accuracy", -1)):
             return {}
         count = evaluation["pairs"]
         return against_chance("accuracy", wilson(accuracy, count), f"{count:,} held-out examples")
@@ -66,17 +66,21 @@ def while_training(config: Config, updates: Sequence[Line], epoch_steps: float) 
     """In the first epoch, a batch's accuracy is from before the model has trained on it."""
     unseen = [line for line in updates if config.online or line["step"] <= epoch_steps]
     later = [
-        line for line in unseen[len(unseen) // 2 :] if line.get("rewards/accuracies") is not None
+        line for line in unseen[len(unseen) // 2 :] if is_share(line.get("rewards/accuracies"))
     ]
     starts_at_chance = (config.uses_reference and not config.reference.name) or config.is_reward
     if not (later and starts_at_chance):
         return {}
-    counts = [line["pairs"] for line in later]
+    counts = [line.get("pairs") or 1 for line in later]
     accuracy = fmean((line["rewards/accuracies"] for line in later), counts)
     on = f"{sum(counts):,} training examples, from before it trained on them"
     found = against_chance("accuracy", wilson(accuracy, sum(counts)), on)
     # Later epochs may have done what the first did not.
     return found if found["verdict"] == "yes" or len(unseen) == len(updates) else {}
+
+
+def is_share(value: object) -> bool:
+    return isinstance(value, int | float) and 0 <= value <= 1
 
 
 def against_chance(measure: str, found: Interval, on: str) -> Line:

@@ -81,7 +81,9 @@ def as_before(config: Config, before: Config) -> Config:
     """A resumed run keeps its commits and its date, though the hub and the day have moved on,
     and the defaults that it began with."""
     kept = [f"data.date={before.data.date}"] if before.data.date and not config.data.date else []
-    if config.train.learning_rate is None:
+    # A run that starts again with LoRA, say, needs the rate that goes with that.
+    new_kind, old_kind = ((own.kind, bool(own.model.lora)) for own in (config, before))
+    if config.train.learning_rate is None and new_kind == old_kind:
         kept.append(f"train.learning_rate={before.train.learning_rate}")
     if config.data.eval_share == "auto" and not config.data.eval:
         kept.append(f"data.eval_share={before.data.eval_share}")

@@ -29,6 +29,8 @@ from prefray.model.weights import plain_weights
 from prefray.storage import Folder
 from prefray.workers.scoring import Packs, ScoringWorker
 
+REPLY_SECONDS = 12
+
 
 @dataclass(frozen=True)
 class Update:
@@ -83,9 +85,18 @@ class TrainerWorker(ScoringWorker):
         with lora.adapter_off(self.model):
             return self.read(groups)
 
+    @torch.no_grad()
     def reply(self, prompts: Sequence[Ids], tokens: int, stops: Sequence[int]) -> list[Ids]:
-        """The likeliest token at each step, from the present weights."""
-        return self.backend.within(partial(greedy_replies, self.model, prompts, tokens, stops))
+        """The likeliest token at each step. A model that cannot generate gives no replies."""
+        seconds = REPLY_SECONDS if self.retries else None  # Ranks must stop together.
+        try:
+            return self.backend.within(
+                partial(greedy_replies, self.model, prompts, tokens, stops, seconds)
+            )
+        except Exception as error:
+            if isinstance(error, RuntimeError) and not self.retries:
+                raise  # It may be this rank's alone, or a broken link.
+            return []
 
     def step(
         self, batch: Batch, reference: Scores, learning_rate: float, guidance: Guidance = UNGUIDED

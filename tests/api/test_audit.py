@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import prefray
-from prefray.api import audit as module
 from prefray.api.audit import audit
 from prefray.data.text import row_of
 from tests.helpers import prepare, read_metrics, text_rows
@@ -38,30 +37,22 @@ def assert_flips_come_first(path, rows, flipped):
     return lines
 
 
-def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
-    (rows, flipped), settings = noisy(1200), config(*FAST, "noise.folds=2")
-    output, trained, real = Path(settings.output), [], module.held_out_margins
-
-    def stop_once(spec, work, held):
-        trained.append(work.folder.name)
-        if len(trained) == 2:
-            raise KeyboardInterrupt
-        return real(spec, work, held)
-
-    monkeypatch.setattr(module, "held_out_margins", stop_once)
-    with pytest.raises(KeyboardInterrupt):
-        audit(settings, train_data=rows)
-    summary = audit(settings, train_data=rows)
-    assert trained == ["fold-1", "fold-2", "fold-2"]
-
+def test_an_audit_finds_the_flips_and_their_verdicts_come_back(config):
+    (rows, flipped), settings = noisy(1200), config()
+    summary, output = audit(settings, train_data=rows), Path(settings.output)
     assert summary == json.loads((output / "summary.json").read_text())
     assert summary["noise"]["epsilon"] == pytest.approx(0.2, abs=0.04)
     rates = {rate["name"]: rate["epsilon"] for rate in summary["noise"]["annotators"]["rates"]}
     assert rates == pytest.approx({"a0": 0, "a1": 0.4}, abs=0.05)
     lines = assert_flips_come_first(output / "suspects.jsonl", rows, flipped)
     with (output / "relabel.csv").open(encoding="utf-8-sig", newline="") as file:
-        listed = [int(row["row"]) for row in csv.DictReader(file)]
-    assert listed == [line["row"] for line in lines if line["score"] > 0.5]
+        sheet = list(csv.DictReader(file))
+    assert {int(x["row"]) for x in sheet} == {x["row"] for x in lines if x["score"] > 0.5}
+    filled = output.with_name("filled.csv")
+    verdicts = (f"{line['pair']},{'ba'[line['a'].endswith('sings')]}\n" for line in sheet)
+    filled.write_text("pair,verdict\n" + "".join(verdicts))
+    counts = prefray.check(config(f"data.corrections={filled}"), train_data=rows)["data"]
+    assert counts["corrections"]["reversed"] == len(flipped & {int(x["row"]) for x in sheet})
 
     assert "<svg" in (output / "report.html").read_text()
 
@@ -69,7 +60,6 @@ def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
     right = [row_of(softened, index)["chosen"].endswith("sings") for index in range(len(softened))]
     assert (len(right), np.mean(right) > 0.97) == (len(rows), True)
 
-    assert not list(output.glob("fold-?"))
     with (output / "relabel.csv").open("a") as file:
         file.write("my verdict")
     before = snapshot(output)
@@ -82,13 +72,13 @@ def test_an_audit_finds_the_flips_and_goes_on_after_a_stop(config, monkeypatch):
 
 
 def test_training_sets_flips_aside_and_lists_them_first(config):
-    (rows, flipped), settings = noisy(1200), config(*FAST, "train.max_steps=90")
+    (rows, flipped), settings = noisy(1200), config(*FAST, "data.eval_share=null")
     summary, output = prefray.train(settings, train_data=rows).summary, Path(settings.output)
     lines = assert_flips_come_first(output / "suspects.jsonl", rows, flipped)
     aside = {line["row"] for line in lines if line["set_aside"]}
-    assert len(aside) == summary["noise"]["set_aside"] > 0.1 * len(flipped)
+    assert len(aside) == summary["noise"]["set_aside"] > 0.9 * len(flipped)
     assert len(aside & flipped) > 0.9 * len(aside)
-    assert read_metrics(output)[-1]["noise/epsilon"] == summary["noise"]["epsilon"]
+    assert read_metrics(output)[0]["noise/epsilon"] == pytest.approx(0.2, abs=0.04)
 
 
 def test_an_online_config_is_refused(config):

@@ -71,7 +71,7 @@ def test_check_covers_every_stage_and_other_commands_take_one(staged):
     assert [own["data"]["unit"] for own in found.values()] == [
         *("demonstrations", "pairs", "pairs", "prompts")
     ]
-    assert [len(own["placement"]) for own in found.values()] == [1, 1, 2, 4]
+    assert [len(own["placement"]) for own in found.values()] == [1, 1, 2, 3]
     for command in (prefray.evaluate, prefray.audit):
         with pytest.raises(prefray.PrefrayError, match=r"output/sft/config\.yaml"):
             command(staged())

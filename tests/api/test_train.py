@@ -90,7 +90,9 @@ def test_ten_updates_from_the_rows_text_match_trl(config, model, tmp_path, form)
     assert summary["setup"]["paths"] == {"trainer": "fast", "reference": "fast"}
     recorded = prefray.load_config(folder.parent / "config.yaml")
     assert recorded.data.date
-    assert recorded == prefray.load_config(settings, [f"data.date={recorded.data.date}"])
+    assert recorded == prefray.load_config(
+        settings, [f"data.date={recorded.data.date}", "data.eval_share=null"]
+    )
     assert "<svg" in (folder.parent / "report.html").read_text()
     assert ray.is_initialized()
 
@@ -148,29 +150,34 @@ def test_the_cache_serves_sweeps_and_follows_the_weights(config, tmp_path):
     assert run("new weights") == (8, True)
 
 
-def test_references_run_ahead_and_are_released_when_done(config, monkeypatch):
-    calls, send = [], Actor.send
-
-    def name_called(method, *arguments):
-        return "score" if score_groups in arguments[:1] else method.__name__
+@pytest.mark.parametrize("own", [False, True], ids=["first", "beside"])
+def test_the_reference_goes_first_or_runs_ahead_on_devices_of_its_own(config, monkeypatch, own):
+    calls, send, alive = [], Actor.send, []
 
     def spy(actor, message, *options):
-        calls.append((name_called(*pickle.loads(message)[1]), id(actor)))
+        method, *arguments = pickle.loads(message)[1]
+        is_scoring = arguments and getattr(arguments[0], "func", None) is score_groups
+        calls.append(("score" if is_scoring else getattr(method, "__name__", ""), id(actor)))
+        if not own and [name for name, _ in calls].count("score") == 4 and is_scoring:
+            actor.release()  # It is lost in the middle of its pass.
         return send(actor, message, *options)
 
     monkeypatch.setattr(Actor, "send", spy)
-    alive = []
-    settings = config(
-        "reference.workers=2", "cache_dir=null", "train.batch_size=1", "train.epochs=8"
-    )
+    # With CPUs of its own, the trainer starts only once the reference has given them up.
+    place = "reference.workers=2" if own else "trainer.cpus=2"
+    settings = config(place, "cache_dir=null", "loss.type=dpo", "train={batch_size: 1, epochs: 2}")
     prefray.train(
         settings, train_data=text_rows(8), callbacks=[lambda _: alive.append(live_actors())]
     )
     work = [name for name, _ in calls if name in ("score", "step")]
-    assert work[:7] == ["score"] * 5 + ["step", "score"]
-    assert work.count("score") == 8
     assert len({actor for name, actor in calls if name == "score"}) == 2
-    assert (alive[0], alive[-1]) == (3, 1)
+    assert read_metrics(Path(settings.output))[0]["loss"] == pytest.approx(math.log(2))
+    if own:
+        assert work[:7] == ["score"] * 5 + ["step", "score"]
+        assert (work.count("score"), alive[0], alive[-1]) == (8, 3, 1)
+    else:
+        assert work[-16:] == ["step"] * 16 and set(alive) == {1}
+        assert 8 < work.count("score") < 12  # It does not start over.
 
 
 def test_simpo_has_no_reference_and_a_callback_can_stop_it(config):
@@ -202,15 +209,15 @@ def test_a_custom_loss_trains_a_model_that_needs_the_plain_path(config, tmp_path
 
 
 def test_epsilon_auto_takes_the_estimated_flip_rate(config):
-    rows = text_rows(3200)
-    for row in random.Random(0).sample(rows, 640):
+    rows = text_rows(1200)
+    for row in random.Random(0).sample(rows, 240):
         row["chosen"], row["rejected"] = row["rejected"], row["chosen"]
     settings = config("loss.type=cdpo", "train.learning_rate=3e-3")
     summary, folder = prefray.train(settings, train_data=rows)
     assert summary["noise"]["determined"]
     assert summary["noise"]["epsilon"] == pytest.approx(0.2, abs=0.03)
     metrics = read_metrics(folder.parent)
-    assert (metrics[0]["epsilon"], metrics[-1]["epsilon"]) == (0, pytest.approx(0.2, abs=0.03))
+    assert [line["epsilon"] for line in metrics] == pytest.approx([0.2] * len(metrics), abs=0.03)
 
 
 def test_a_non_finite_row_stops_the_run_and_keeps_the_last_good_weights(config, tmp_path):

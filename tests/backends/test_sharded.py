@@ -12,6 +12,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from prefray.backends.base import PolicySpec
+from prefray.backends.saved import saved_masters
 from prefray.cluster.actor import gather
 from prefray.cluster.rendezvous import host_rendezvous, join_ranks
 from prefray.cluster.request import ResourceRequest, RoleNeeds
@@ -27,6 +28,7 @@ from prefray.workers import exact
 from prefray.workers.trainer import TrainerWorker
 from tests.helpers import (
     by_pair,
+    groups_of,
     make_model,
     make_pair,
     own_logps,
@@ -120,6 +122,36 @@ def test_ranks_match_one_process(trainer, backend, settings):
         1e-4,
     )
     assert relative_error(weights(sharded), weights(plain)) < 1e-4
+
+
+@split_weights
+def test_qlora_states_the_base_and_replies_match_one_process(trainer, backend):
+    settings, groups = f"{LORA} model.quantize=nf4", groups_of(PAIRS)
+    plain, sharded = trainer(0, settings), trainer(2, f"{backend} {settings}")
+    start = plain(TrainerWorker.read, groups)
+    assert updates(sharded) == pytest.approx(updates(plain), rel=1e-4)
+    np.testing.assert_allclose(sharded(TrainerWorker.read_base, groups), start, atol=1e-4)
+    asked = [pair.prompt for pair in PAIRS[:3]], 6, [1]
+    np.testing.assert_equal(
+        sharded(TrainerWorker.reply, *asked), plain(TrainerWorker.reply, *asked)
+    )
+    assert updates(sharded) == pytest.approx(updates(plain), rel=1e-4)
+    assert relative_error(weights(sharded), weights(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["fsdp2", "zero2", "zero3"])
+@pytest.mark.parametrize("lora", ["", LORA])
+def test_a_save_has_the_weights_of_its_start_and_one_process_can_read_them(
+    trainer, tmp_path, backend, lora
+):
+    sharded = trainer(2, f"{BACKENDS[backend]} {lora}", "bf16")
+    updates(sharded)
+    expected = sharded(lambda role: {k: v.clone() for k, v in role.adapter().items()})
+    sharded(lambda role: setattr(role, "write", role.begin_save(tmp_path / "saved")))
+    updates(sharded)
+    sharded(lambda role: role.write())
+    with saved_masters(tmp_path / "saved") as master:
+        assert all(torch.equal(master(name), weight) for name, weight in expected.items())
 
 
 @pytest.mark.parametrize(

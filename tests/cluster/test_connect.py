@@ -83,7 +83,7 @@ def test_it_is_private_and_gone_after_ctrl_c(running, tmp_path):
     private_home = Path(named(processes, "gcs_server")[0].environ()["HOME"])
     assert private_home != Path.home()
     assert (private_home / "ray_bootstrap_config.yaml").exists()
-    assert len(named(processes, "ray::ActorHost")) == 2
+    assert len(named(processes, "ray::ActorHost")) == 1  # The reference has done its pass.
 
     driver.send_signal(signal.SIGINT)
     assert driver.wait(120) == 130

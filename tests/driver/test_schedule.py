@@ -23,4 +23,4 @@ def test_schedules_are_those_of_transformers(schedule, warmup, steps):
 
 
 def test_a_run_of_one_update_learns():
-    assert learning_rate(TrainConfig(), 0, 1) == 1e-6
+    assert learning_rate(TrainConfig(learning_rate=1e-6), 0, 1) == 1e-6

@@ -32,8 +32,8 @@ def test_an_update_stays_within_its_plan(family, config, device, tmp_path, recor
         trainer = make_trainer(locate(str(folder)), "bf16", 1024, config("loss.type=simpo"))
         plan = trainer.plan(longest_pair=500)
         trainer.apply_plan(plan)
-        planned = torch.cuda.memory_allocated() + trainer.backend.coming_bytes
-        planned += plan.tokens_per_pack * trainer.backend.token_bytes()[plan.recompute]
+        planned = torch.cuda.memory_allocated() + trainer.memory.state.coming
+        planned += trainer.memory.activations.peak(plan)
         for _ in range(2):
             torch.cuda.reset_peak_memory_stats()
             update = trainer.step(batch_of(pairs), torch.zeros(64, 2).numpy(), 1e-6)
@@ -42,4 +42,4 @@ def test_an_update_stays_within_its_plan(family, config, device, tmp_path, recor
     record_property("planned_gib", planned / 2**30)
     record_property("real_gib", torch.cuda.max_memory_allocated() / 2**30)
     assert update.plan == plan
-    assert torch.cuda.max_memory_allocated() > LIMIT / 2
+    assert torch.cuda.max_memory_allocated() == pytest.approx(planned, rel=0.15)

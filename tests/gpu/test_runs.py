@@ -18,6 +18,7 @@ LEARNS = ("train.batch_size=8", "train.learning_rate=2e-3", "train.warmup=0", "l
 BACKENDS = {
     "full": "",
     "lora": "model.lora={} train.learning_rate=1e-2",
+    "qlora": "model.lora={} model.quantize=nf4 train.learning_rate=1e-2",
     "zero2": "trainer.backend=deepspeed trainer.zero_stage=2",
     "zero3": "trainer.backend=deepspeed trainer.zero_stage=3",
 }

@@ -7,9 +7,21 @@ is documented to do. prefray's call, torch's schema and derivative, and the comp
 import pytest
 import torch
 
+from prefray.data.pairs import batch_of
 from prefray.model import attention
+from prefray.model.memory import MemoryPlan
 from prefray.model.probe import choose_scorer
-from tests.helpers import by_pair, gradient, make_model, own_logps, random_pairs, relative_error
+from prefray.spec.models import locate_policy
+from tests.helpers import (
+    by_pair,
+    gradient,
+    groups_of,
+    make_model,
+    make_trainer,
+    own_logps,
+    random_pairs,
+    relative_error,
+)
 
 
 def reference_attention(q, k, v, q_starts, k_starts, max_q, max_k, dropout, causal, *, scale,
@@ -85,17 +97,37 @@ def test_one_flash_call_a_layer_gives_the_models_own_scores(flash_calls, window)
     assert len(flash_calls) == 2
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_all_layers_and_packs_share_one_compiled_graph(flash_calls, recompute, monkeypatch):
-    from torch._dynamo.utils import counters
-
-    # Tracing is what prefray's code can break. Generating kernels would need a C++ compiler.
+@pytest.fixture
+def traced_whole(flash_calls, monkeypatch):
+    """Tracing is what prefray's code can break. Generating kernels would need a C++ compiler."""
     compile_ = torch.compile
     monkeypatch.setattr(
         torch,
         "compile",
         lambda f, options, **rest: compile_(f, backend="aot_eager", fullgraph=True, **rest),
     )
+
+
+def test_qlora_compiles_for_long_rows_and_with_its_adapter_off(traced_whole, config):
+    settings, pairs = config("model.lora={}", "model.quantize=nf4"), random_pairs([(30, 20, 14)])
+    plain, compiled = (
+        make_trainer(locate_policy(settings), "fp32", 64, settings) for _ in range(2)
+    )
+    compiled.scorer.compile()
+    compiled.set_plan(MemoryPlan(64, True, True))
+    arguments = batch_of(pairs), by_pair(plain.score, pairs), 1e-2
+    for _ in range(2):
+        assert compiled.step(*arguments).metrics == pytest.approx(
+            plain.step(*arguments).metrics, rel=1e-3, abs=1e-5
+        )
+    assert compiled.read_base(groups_of(pairs))[:, 0] == pytest.approx(arguments[1][0])
+    assert compiled.path() == ("flash", 2, 2, None)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_all_layers_and_packs_share_their_compiled_graphs(traced_whole, recompute):
+    from torch._dynamo.utils import counters
+
     scorer = choose_scorer(make_model("mistral"), 50)[0]
     scorer.compile()
     if recompute:
@@ -107,5 +139,5 @@ def test_all_layers_and_packs_share_one_compiled_graph(flash_calls, recompute, m
         [(50, 17, 8)],
     ]:
         assert_matches_own_forward(scorer, {}, random_pairs(lengths))
-    assert counters["stats"]["unique_graphs"] == 2  # The layer's and the head's.
+    assert counters["stats"]["unique_graphs"] == 3  # The last layer's, the others' and the head's.
     assert scorer.path() == ("flash", 2, 2, None)

@@ -1,36 +1,36 @@
 import pytest
 import torch
 
+from prefray.config import TrainerConfig
 from prefray.model import memory
-from prefray.model.memory import MemoryPlan, TokenBytes, choose_plan
+from prefray.model.memory import MemoryPlan, choose_plan
 from prefray.model.oom import is_out_of_memory
-from prefray.model.probe import choose_scorer
-from tests.helpers import make_model
 
-NEEDS = TokenBytes(kept=700, recomputed=70)
+
+def peak(plan):
+    return (
+        memory.USABLE
+        * plan.tokens_per_pack
+        * (7 if plan.offload else 70 if plan.recompute else 700)
+    )
 
 
 @pytest.mark.parametrize(
     ("spare", "longest", "tokens", "recompute", "expected"),
     [
         (1e12, 500, None, None, MemoryPlan(16384, False)),
-        (4.0005e6, 500, None, None, MemoryPlan(4000, False)),
-        (1.00005e6, 500, None, None, MemoryPlan(10000, True)),
-        (4e6, 5000, None, None, MemoryPlan(16384, True)),
-        (4e6, 500, 8000, None, MemoryPlan(8000, True)),
-        (1.0005e6, 500, None, False, MemoryPlan(1000, False)),
-        (-1, 500, None, None, MemoryPlan(1, True)),
+        (2.8001e6, 500, None, None, MemoryPlan(4000, False)),
+        (7.0001e5, 500, None, None, MemoryPlan(10000, True)),
+        (2.8e6, 5000, None, None, MemoryPlan(16384, True)),
+        (2.8e6, 64000, None, None, MemoryPlan(16384, True, True)),
+        (2.8e6, 500, 8000, None, MemoryPlan(8000, True)),
+        (7.0001e5, 500, None, False, MemoryPlan(1000, False)),
+        (-1, 500, None, None, MemoryPlan(1, True, True)),
     ],
 )
 def test_the_plan_follows_the_memory_and_the_user(spare, longest, tokens, recompute, expected):
-    assert choose_plan(spare, NEEDS, longest, "cuda", tokens, recompute) == expected
-
-
-def test_the_estimate_from_shapes_is_near_the_measurement():
-    model = make_model(num_hidden_layers=6, hidden_size=128, intermediate_size=384).bfloat16()
-    measured = memory.measure(choose_scorer(model, 50)[0])
-    assert memory.estimate_token_bytes(model, 2).kept == pytest.approx(measured.kept, rel=0.3)
-    assert measured.recomputed < measured.kept / 2
+    asked = TrainerConfig(tokens_per_pack=tokens, recompute=recompute)
+    assert choose_plan(spare, peak, longest, "cuda", asked) == expected
 
 
 @pytest.mark.parametrize(("limit", "room"), [("1000\n", 600), ("max\n", float("inf"))])

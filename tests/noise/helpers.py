@@ -10,6 +10,7 @@ from prefray.data.pairs import batch_of
 from prefray.data.pairset import PairSet
 from prefray.data.table import SCHEMA, SIDES, TokenTable
 from prefray.noise.model import NoiseModel
+from prefray.rundir.checkpoints import ARRAY, without_arrays
 from tests.helpers import make_pair
 
 COUNT = 6400
@@ -55,8 +56,7 @@ def settings(*overrides):
 
 def noise_model(pairs, *overrides):
     config = settings(*overrides)
-    train = config.train
-    return NoiseModel(config.loss, config.noise, train.batch_size, pairs, train.max_steps)
+    return NoiseModel(config.loss, config.noise, config.train.batch_size, pairs)
 
 
 def feed(noise, margins, start=0):
@@ -75,3 +75,25 @@ def observed(margins, *overrides, **columns):
     noise = noise_model(pairset(len(margins), **columns), *overrides)
     feed(noise, margins)
     return noise
+
+
+def advised(margins, *overrides, **columns):
+    """A noise model whose second opinion has these margins, before any training."""
+    noise = noise_model(pairset(len(margins), **columns), *overrides)
+    scaled = margins / np.sqrt(np.mean(np.square(margins, dtype=float)))
+    noise.opinion.load_state_dict({"scaled": scaled, "is_formed": True})
+    return noise
+
+
+def linear(rate, count=2000, width=16, seed=0):
+    """Features of pairs whose winner a linear rule decides, and which labels were then flipped."""
+    rng = np.random.default_rng(seed)
+    features, flipped = rng.normal(size=(count, width)), rng.random(count) < rate
+    signs = np.sign(features.sum(1)) * np.where(flipped, -1, 1)
+    return (features * signs[:, None]).astype(np.float32), flipped
+
+
+def through_a_checkpoint(state):
+    arrays = {}
+    text = json.dumps(without_arrays(state, arrays))
+    return json.loads(text, object_hook=lambda item: arrays[item[ARRAY]] if ARRAY in item else item)

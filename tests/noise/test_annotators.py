@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 from prefray.noise.labels import MOST_ANNOTATORS
-from tests.noise.helpers import COUNT, observed, simulated
+from tests.noise.helpers import COUNT, advised, simulated
 
 
 def annotated(rates, *overrides, seed=0):
     who = np.arange(COUNT) % len(rates)
     margins, _ = simulated(np.array(rates)[who], seed)
-    return observed(margins, *overrides, annotator=[f"a{i}" for i in who])
+    return advised(margins, *overrides, annotator=[f"a{i}" for i in who])
 
 
 def test_each_annotator_gets_a_rate_even_one_who_is_mostly_wrong():
@@ -26,22 +26,20 @@ def test_each_annotator_gets_a_rate_even_one_who_is_mostly_wrong():
 def test_annotators_who_are_alike_are_pooled(count, rate):
     noise = annotated([rate] * count)
     assert not noise.summary()["annotators"]["differ"]
-    assert noise.guide(np.arange(32), []).trust is None
+    assert len(set(noise.findings.rates)) == 1
 
 
-def test_auto_reverses_the_mostly_wrong_and_weighs_the_careless_less():
-    trust = annotated([0.05, 0.05, 0.35, 0.85]).guide(np.arange(4), []).trust
-    assert trust == pytest.approx([0.9, 0.9, 0.3, -0.7], abs=0.08)
-
-
-def test_one_who_seems_to_guess_is_neither_dropped_nor_reversed():
-    assert annotated([0.05, 0.05, 0.51]).guide(np.arange(3), []).trust[2] == 0.2
+def test_auto_doubts_each_label_by_the_least_rate_that_its_annotator_can_have():
+    noise = annotated([0, 0.35, 0.85])
+    doubt = noise.guide(np.arange(3), []).doubt
+    rates = 1 / (1 + np.exp(doubt.log_odds - noise.log_odds(np.arange(3))))
+    assert rates == pytest.approx([0, 0.33, 0.83], abs=0.03)
 
 
 def test_a_named_loss_reports_annotators_and_weighs_none():
     noise = annotated([0.05, 0.05, 0.85], "loss.type=dpo")
     assert noise.summary()["annotators"]["differ"]
-    assert noise.guide(np.arange(3), []).trust is None
+    assert noise.guide(np.arange(3), []).doubt is None
 
 
 def test_an_id_for_every_row_is_bounded():

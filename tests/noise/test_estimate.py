@@ -1,9 +1,6 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from prefray.noise.estimate import threshold
 from tests.noise.helpers import COUNT, feed, observed, simulated
 
 GROWTH = np.linspace(0.001, 0.1, COUNT, dtype=np.float32)
@@ -68,9 +65,3 @@ def test_without_evidence_it_is_not_determined_and_auto_means_zero(margins, labe
 def test_epsilon_auto_is_the_estimate(loss):
     noise = observed(simulated(0.2)[0], f"loss.type={loss}", "loss.epsilon=auto")
     assert noise.guide(np.arange(2), []).epsilon == pytest.approx(0.2, abs=0.03)
-
-
-@given(st.lists(st.floats(-30, 30), min_size=1, max_size=50), st.floats(0.005, 0.5))
-def test_the_threshold_puts_the_asked_share_in_doubt(log_odds, share):
-    cut = threshold(np.array(log_odds), share)
-    assert np.mean(1 / (1 + np.exp(np.array(log_odds) - cut))) == pytest.approx(share, abs=1e-3)

@@ -1,21 +1,12 @@
-import json
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefray.data.pairs import batch_of
-from prefray.noise.model import ONLINE_WINDOW
-from prefray.rundir.checkpoints import ARRAY, without_arrays
+from prefray.noise.opinion import ONLINE_WINDOW
 from tests.helpers import make_pair
-from tests.noise.helpers import feed, noise_model, pairset, simulated
-
-
-def through_a_checkpoint(state):
-    arrays = {}
-    text = json.dumps(without_arrays(state, arrays))
-    return json.loads(text, object_hook=lambda item: arrays[item[ARRAY]] if ARRAY in item else item)
+from tests.noise.helpers import feed, noise_model, pairset, simulated, through_a_checkpoint
 
 
 @settings(max_examples=6)
@@ -50,6 +41,7 @@ def test_the_estimate_is_logged_as_it_settles():
 def test_a_run_that_stops_between_fits_still_uses_its_margins():
     noise = noise_model(pairset())
     feed(noise, simulated(0.2)[0][:192])
+    noise.settle()
     assert noise.summary()["pairs"] == 128
 
 

@@ -11,6 +11,6 @@ def test_the_card_names_no_annotator(config):
         noise=noise(annotators={"differ": True, "rates": rates}),
         **{"steps": 1, "pairs": 2, "stopped_early": False, "setup": {"precision": "fp32"}},
     )
-    card = model_card(spec.config, spec.models.policy, found)
+    card = model_card(spec.config, spec.models.policy, found, is_adapter=False, step=1)
     assert "Unexplained label noise: 0.20" in card
     assert not any(text in card for text in ("Ada", "Bo]", "<img", "http"))

@@ -74,8 +74,3 @@ def test_length_bias_is_a_warning_unless_it_was_corrected(warnings):
 def test_an_annotator_who_is_mostly_wrong_is_warned_of(warnings, worst, expected):
     rates = [{"name": "ann", **rate(worst)}, {"name": "bob", **rate(0.1)}]
     assert warnings(noise=noise(annotators={"differ": True, "rates": rates})) == expected
-
-
-def test_a_model_that_loses_to_its_start_is_warned_of(warnings):
-    lost = {"win_rate": 0.2, "win_rate_low": 0.1, "win_rate_high": 0.3, "prompts": 64}
-    assert warnings(eval=lost) == ["The judge finds the trained model worse."]

@@ -104,8 +104,14 @@ def test_a_run_that_has_barely_begun_gets_a_page(tmp_path, count):
 def test_an_undetermined_rate_says_so_and_gives_no_count_of_suspects(tmp_path):
     found = summary(noise=noise(determined=False))
     text = page_of(make_run(tmp_path, {}, found, suspects=[suspect()])).text
-    assert "Unexplained label noiseNot determined" in text
+    assert text.count("not determined") == 1 and "Flip rate" not in text
     assert "look flipped" not in text and "Suspect labels" not in text
+
+
+def test_a_model_that_loses_to_its_start_is_said_to_be_worse(tmp_path):
+    lost = {"win_rate": 0.2, "win_rate_low": 0.1, "win_rate_high": 0.3, "prompts": 64}
+    text = page_of(make_run(tmp_path, ONLINE, summary(eval=lost))).text
+    assert "The model got worse.\nIts win rate is 20.0% (95%: 10.0% to 30.0%)" in text
 
 
 def test_a_folder_with_no_run_is_refused_and_left_alone(tmp_path):

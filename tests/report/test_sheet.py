@@ -12,11 +12,11 @@ def cell(tmp_path_factory):
     path = tmp_path_factory.mktemp("sheet") / "relabel.csv"
 
     def read_back(text):
-        write_sheet(path, [{"row": 3, "score": 0.5, "prompt": "p", "chosen": text}])
+        write_sheet(path, [{"row": 3, "score": 0.5, "prompt": "p", "a": text}])
         with path.open(encoding="utf-8-sig", newline="") as file:
             (row,) = csv.DictReader(file)
         assert (row["row"], row["prompt"], row["verdict"]) == ("3", "p", "")
-        return row["chosen"]
+        return row["a"]
 
     return read_back
 

@@ -26,7 +26,7 @@ def rollout(answers, prompt=None, **settings):
 
 def test_the_kl_is_over_every_reply_and_the_gap_over_the_tokens_that_are_trained_on():
     made = rollout([0, 5, 1])
-    assert made.reference.tolist() == [[-3, -2]]
+    assert made.reply_numbers.tolist() == [[1, 0]]
     metrics = made.metrics(np.array([[-3.5, -0.75], [-99, -99]], np.float32))
     assert metrics["kl"] == pytest.approx((1 + 0 + 5) / 3)
     assert metrics["logprob_gap"] == pytest.approx((0.5 + 0.25) / 3)

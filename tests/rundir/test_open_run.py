@@ -121,7 +121,8 @@ def test_a_finished_run_of_format_1_opens_with_a_new_key_and_loses_the_old_one(o
         "the judge": xxhash.xxh3_128_hexdigest(repr(parts).encode()),
         "the prompts' rows": now["prompts"],
     }
-    stored = {"format": 1, "contents": released, "config": settings.model_dump(mode="json")}
+    old = prefray.load_config(settings, ["train.learning_rate=1e-6", "data.eval_share=null"])
+    stored = {"format": 1, "contents": released, "config": old.model_dump(mode="json")}
     path.write_text(json.dumps(record | stored))
     with pytest.raises(prefray.PrefrayError, match="the judge changed"):
         opened(online("online.judge.options={api_key: k-31337, scale: 2}"))

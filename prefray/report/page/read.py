@@ -49,7 +49,7 @@ class Run:
     @property
     def learned(self) -> Line:
         """Format 1 has no verdict, and nor has an unfinished run."""
-        if self.is_audit or not self.last:
+        if self.is_audit or not (self.last or self.evaluation):
             return {}
         pairs = self.summary.get("data", {}).get("train_pairs", 0)
         epoch_steps = pairs / self.config.train.batch_size

@@ -17,7 +17,7 @@ GIVEN = {"train_data": text_rows(12), "eval_data": text_rows(4, seed=1), "judge"
 
 
 def test_each_round_starts_level_with_its_reference(config, tmp_path):
-    settings = config(*RUN)
+    settings = config(*RUN, "eval.every=7")  # A best checkpoint would keep its reference too.
     summary, _ = prefray.train(settings, **GIVEN)
     lines = read_metrics(tmp_path / "output")
     level = [line["step"] for line in lines if abs(line["loss"] - math.log(2)) < 1e-5]

@@ -220,6 +220,7 @@ def test_a_signal_saves_the_run_without_waiting_for_the_judge(config, tmp_path):
             "trainer.workers=2 trainer.backend=deepspeed model.lora.rank=4 loss.type=drdpo",
             id="zero3-lora",
         ),
+        pytest.param("trainer.workers=2 model.lora.rank=4 model.quantize=nf4", id="fsdp-qlora"),
         pytest.param(
             "online.engine=vllm model.lora.rank=4 loss.type=rdpo",
             id="vllm-lora",
