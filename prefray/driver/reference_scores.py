@@ -1,6 +1,8 @@
 """The reference's scores of a data set: from the cache, or computed ahead of the trainer."""
 
+import os
 import tempfile
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from prefray.driver.reference_group import (
     TrainerAsReference,
 )
 from prefray.driver.score_cache import ScoreCache
+from prefray.errors import explained
 from prefray.model.objective import UNGUIDED, Guidance
 from prefray.noise.probe import Features
 
@@ -55,18 +58,19 @@ class PooledStates:
 
     def __init__(self, count: int) -> None:
         self.known = np.zeros(count, bool)
-        self.values: States = np.zeros((0, 0), np.float16)
+        self.file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it goes with this object)
+        weakref.finalize(self, self.file.close)
+        self.width = 0
 
     def put(self, slots: Indices, states: States) -> None:
-        if not self.values.size:
-            with tempfile.TemporaryFile() as file:
-                self.values = np.memmap(
-                    file, np.float16, "w+", shape=(len(self.known), states.shape[1])
-                )
-        self.values[slots], self.known[slots] = states, True
+        with explained(f"cannot write hidden states to {tempfile.gettempdir()}", OSError):
+            for slot, state in zip(slots.tolist(), states, strict=True):
+                os.pwrite(self.file.fileno(), state.tobytes(), slot * state.nbytes)
+        self.known[slots], self.width = True, states.shape[1]
 
     def differences(self, slots: Indices) -> Features:
-        return self.values[slots[:, 0]].astype(np.float32) - self.values[slots[:, 1]]
+        values = np.memmap(self.file, np.float16, "r").reshape(-1, self.width)
+        return values[slots[:, 0]].astype(np.float32) - values[slots[:, 1]]
 
 
 class ReferenceScores:

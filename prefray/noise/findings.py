@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from prefray.data.groups import Floats
 from prefray.noise.annotators import Annotators, fit_annotators
-from prefray.noise.estimate import Bins, binned, fit
+from prefray.noise.estimate import EDGES, Bins, binned, fit, logit, sigmoid
 from prefray.noise.labels import Labels
 from prefray.noise.length import length_finding
 
@@ -62,6 +62,20 @@ class Findings:
         least = 0 if estimate.is_informative else min((rate["high"] for rate in own), default=0)
         lows = (rate["low"] * (rate["low"] > least) if differ else pooled for rate in own)
         return np.array([*lows, pooled])
+
+    @cached_property
+    def priors(self) -> Floats:
+        """The log-odds that a label is right, for each of `rates`."""
+        with np.errstate(divide="ignore"):
+            return -logit(self.rates)
+
+    @cached_property
+    def mean_weights(self) -> tuple[float, float]:
+        """The means of q and of |2q - 1|, where q is the chance that a label is right."""
+        bins, _, who = self.sample
+        middles = (EDGES[:-1] + EDGES[1:]) / 2
+        right = sigmoid(self.priors[who] + self.estimate.slope * middles[bins])
+        return right.mean(), np.abs(2 * right - 1).mean()
 
     def summary(self) -> dict[str, Any]:
         estimate, (differ, rates) = self.estimate, self.annotators

@@ -17,7 +17,7 @@ from prefray.data.groups import Batch, Floats, Indices
 from prefray.data.pairset import PairSet
 from prefray.losses import LOSSES
 from prefray.model.objective import Doubt, Guidance
-from prefray.noise.estimate import EDGES, binned, fit, logit, sigmoid
+from prefray.noise.estimate import binned, fit
 from prefray.noise.evidence import Evidence
 from prefray.noise.findings import Findings
 from prefray.noise.labels import Labels
@@ -113,18 +113,13 @@ class NoiseModel:
         return guidance
 
     def doubt(self, labels: Labels, indices: Indices, features: Features | None) -> Doubt:
-        findings = self.findings
-        with np.errstate(divide="ignore"):
-            priors = -logit(findings.rates)
+        findings, (mean_chance, mean_worth) = self.findings, self.findings.mean_weights
         # Votes that disagree already add up to a soft label.
-        log_odds = np.where(labels.single & ~labels.disputed, priors[labels.annotators], np.inf)
-        bins, _, who = findings.sample
-        middles = (EDGES[bins] + EDGES[bins + 1]) / 2
-        typical = sigmoid(priors[who] + findings.estimate.slope * middles)
+        doubted = labels.single & ~labels.disputed
+        log_odds = np.where(doubted, findings.priors[labels.annotators], np.inf)
         if self.uses_policy and self.first_epoch:  # Only the trainer will have these margins.
-            return Doubt(log_odds, findings.estimate.slope / self.evidence.scale, typical.mean())
-        log_odds += self.log_odds(indices, features)
-        return Doubt(log_odds, 0.0, np.abs(2 * typical - 1).mean())
+            return Doubt(log_odds, findings.estimate.slope / self.evidence.scale, mean_chance)
+        return Doubt(log_odds + self.log_odds(indices, features), 0.0, mean_worth)
 
     def observe(
         self,

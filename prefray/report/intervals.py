@@ -44,7 +44,7 @@ def mean_of(
     )
     if is_share:
         mean = min(1.0, max(0.0, mean))
-        return wilson(mean, mean * (1 - mean) / error**2 if error > 1e-9 else count)
+        return wilson(mean, mean * (1 - mean) / error**2 if error > 1e-9 else count - 1)
     reach = (Z + 2.4 / (count - 1) + 8.4 / (count - 1) ** 2) * error  # Near to Student's t.
     return Interval(mean, mean - reach, mean + reach)
 

@@ -10,6 +10,7 @@ from prefray.report.intervals import Interval, difference, mean_of, wilson
 type Line = dict[str, Any]
 LEAST_MARGIN, LEAST_LOSS_GAIN = 0.002, 0.002
 """Below these, the model writes what it wrote before, whatever the signs of its margins."""
+LEAST_UNSEEN = 30
 HEADLINES = {
     "yes": "The model learned",
     "unclear": "There is no clear sign that the model learned",
@@ -69,9 +70,9 @@ def while_training(config: Config, updates: Sequence[Line], epoch_steps: float) 
         line for line in unseen[len(unseen) // 2 :] if is_share(line.get("rewards/accuracies"))
     ]
     starts_at_chance = (config.uses_reference and not config.reference.name) or config.is_reward
-    if not (later and starts_at_chance):
-        return {}
     counts = [line.get("pairs") or 1 for line in later]
+    if sum(counts) < LEAST_UNSEEN or not starts_at_chance:
+        return {}
     accuracy = fmean((line["rewards/accuracies"] for line in later), counts)
     on = f"{sum(counts):,} training examples, from before it trained on them"
     found = against_chance("accuracy", wilson(accuracy, sum(counts)), on)

@@ -328,7 +328,8 @@ def test_a_trainer_that_dies_unnoticed_beside_the_reference_is_rebuilt_too(confi
             os.kill(actor["Pid"], signal.SIGKILL)
 
     rows = text_rows(24)  # Enough that the driver's next call is to the reference.
-    run(config(*RUN, "train.epochs=1"), rows, callbacks=[kill_both_once])
+    beside = config(*RUN, "train.epochs=1", "reference.workers=1", "loss.type=dpo")
+    run(beside, rows, callbacks=[kill_both_once])
     shown = capfd.readouterr().err
     assert "Restart 1 of 5: the reference's process died" in shown
     assert "Restart 2" not in shown

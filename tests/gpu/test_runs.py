@@ -48,6 +48,8 @@ def interrupt(metrics):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_run_learns_and_resumes_to_the_same_weights(backend, settings, device, tmp_path):
     own = BACKENDS[backend].split()
+    if backend == "qlora":
+        pytest.importorskip("bitsandbytes")  # A GPU image may come without it.
     whole = prefray.train(settings(*own, f"output={tmp_path / 'whole'}"), train_data=ROWS)
     losses = [line["loss"] for line in read_metrics(tmp_path / "whole")]
     assert whole.summary["setup"]["device"] == device.type
