@@ -1,6 +1,7 @@
 """Print the results of noise.py as tables, from which docs/noise.md takes its figures."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,9 @@ def with_interval(gaps: np.ndarray) -> str:
 
 def table(header: str, rows: Iterable[list[Any]]) -> None:
     names = header.split(", ")
-    if not (rows := list(rows)):
-        return
     print()
-    for cells in [names, ["---"] * len(names), *rows]:
-        print(f"| {' | '.join(map(str, cells))} |")
+    for cells in chain([names, ["---"] * len(names)], rows):
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def print_tables(results: dict[str, Runs]) -> None:

@@ -32,7 +32,7 @@ SHAPE = dict(
     zip(SIZES, (1536, 8960, 28, 12, 151_936) if ON_GPU else (384, 1024, 4, 6, 4096), strict=True)
 )
 METHODS = {"full": [], "LoRA": ["model.lora={}"], "QLoRA": ["model.lora={}", "model.quantize=nf4"]}
-REPLY, UPDATES = 80, {120: 4, 8000: 2}
+REPLY, UPDATES = 80, {120: 3, 8000: 2}
 """By the prompt's tokens. The first update is not timed."""
 
 

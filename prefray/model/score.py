@@ -97,9 +97,15 @@ class Scorer(ABC):
         return [[number for part in pack for number in members[part]] for pack in packs]
 
     def parts(self, group: Group, budget: int) -> list[tuple[Group, int]]:
-        """The group, or else its halves until each fits, with their costs. A pair stays whole."""
+        """The group, or else its halves until each fits, with their costs. A pair stays whole.
+
+        So does a long prompt whose other replies add little, since each half would repeat it.
+        """
         cost, middle = self.cost(group), -(-len(group.replies) // 4) * 2
         if cost <= budget or len(group.replies) <= 2:
+            return [(group, cost)]
+        longest = sorted(group.replies, key=lambda reply: -len(reply.ids))[:2]
+        if cost - self.cost(replace(group, replies=longest)) < min(budget, len(group.prompt) // 8):
             return [(group, cost)]
         halves = group.replies[:middle], group.replies[middle:]
         return [p for half in halves for p in self.parts(replace(group, replies=half), budget)]

@@ -121,7 +121,10 @@ class ScoringWorker:
         tokens = sum(map(self.scorer.cost, failed))
         plan = self.memory_plan
         if len(failed) > 1 or len(failed[0].replies) > 2:
-            plan = plan._replace(tokens_per_pack=min(tokens, self.tokens_per_pack) // 2 or 1)
+            # Only a budget below its replies splits a group whose prompt is over the budget.
+            is_long = len(failed) == 1 and len(failed[0].prompt) > self.tokens_per_pack
+            divisible = tokens - is_long * len(failed[0].prompt)
+            plan = plan._replace(tokens_per_pack=min(divisible, self.tokens_per_pack) // 2 or 1)
         elif not plan.offload:
             plan = plan._replace(recompute=True, offload=plan.recompute)
         else:

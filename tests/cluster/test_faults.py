@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 TOKEN = secrets.token_hex(32)
-TERMINATED, HUNG = "driver:step:6:SIGTERM", "trainer-1:step:6:SIGSTOP"
+TERMINATED, HUNG = "driver:step:6:SIGTERM", "trainer-1:step:10:SIGSTOP"
 FAULTS = [
     "trainer-0:save:8",
     "trainer-1:step:10",

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from prefray.data.groups import Group, Reply
 from prefray.model import states
 from prefray.model.experts import LazyExperts
 from prefray.model.load import mapped
@@ -87,3 +88,10 @@ def test_experts_are_left_out_of_a_load_and_then_read_a_layer_at_a_time(tmp_path
     for name, expected in make_model("mixtral", **shape).named_parameters():
         assert torch.equal(experts.value(model.get_parameter(name)), expected)
         assert len(experts.layer) < 2
+
+
+@pytest.mark.parametrize(("reply", "budget", "packs"), [(5, 100, 1), (5, 10, 4), (40, 100, 4)])
+def test_a_long_prompt_is_computed_once_for_many_short_replies(reply, budget, packs):
+    replies = [Reply(np.full(reply, 5 + n, np.int32), np.ones(reply, bool)) for n in range(8)]
+    group = Group(0, np.full(400, 4, np.int32), replies)
+    assert len(choose_scorer(make_model(), 500)[0].packs([group], budget)) == packs
