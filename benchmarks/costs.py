@@ -43,7 +43,7 @@ def reading(rows):
     ways = reference.score, reference.read, lambda groups: reference.read(groups, scored=False)
     scoring, both, states = np.median([[seconds(way, groups) for way in ways] for _ in range(9)], 0)
     print(
-        f"Scores with states take {both / scoring:.3f} of the scores' time; states alone {states / scoring:.2f}"
+        f"Of scoring's time: with states {both / scoring:.3f}, states alone {states / scoring:.2f}"
     )
 
 
@@ -67,14 +67,13 @@ def in_a_run(rows):
     gaps = np.diff([line["time"] for line in lines])
     usual = np.median(gaps[:4])
     print(
-        f"The probe takes {spent['form_opinion'][0]:.2f} s after a pass of {setup['reference_pass']['last']:.1f} s"
+        f"The probe takes {spent['form_opinion'][0]:.2f} s,"
+        f" after a pass of {setup['reference_pass']['last']:.1f} s"
     )
     print(
         f"An update takes {usual:.2f} s, and training waits {np.round(spent['begin'], 2)} s to save"
     )
-    print(
-        f"With the writing beside it, a save delays training by {(gaps[4:] - usual).sum() / 2:.2f} s"
-    )
+    print(f"With its writing, a save delays training by {(gaps[4:] - usual).sum() / 2:.2f} s")
 
 
 def at_scale(count):

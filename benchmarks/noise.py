@@ -3,7 +3,7 @@
     python -m benchmarks.noise DATA WORK [TASK ...]
 
 DATA holds rt-polarity.pos and rt-polarity.neg. Each run's result is kept in WORK, so the command
-goes on where it stopped. The tasks are those of noise_tasks.py, for tiny models with random weights.
+goes on where it stopped. The tasks are those of noise_tasks.py, for tiny random models.
 """
 
 import argparse

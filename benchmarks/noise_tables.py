@@ -41,7 +41,7 @@ def print_tables(results: dict[str, Runs]) -> None:
         ]
 
     table(
-        "Task, Flipped, Loss, DPO and the lead after one epoch, After three, AUROC, Rightly over 0.9",
+        "Task, Flipped, Loss, DPO and the lead after an epoch, After three, AUROC, Right over 0.9",
         (
             row(task, runs, ours, noise)
             for task, runs in results.items()

@@ -24,7 +24,7 @@ def main():
     }
     prefray.audit(prefray.load_config(settings, sys.argv[3:]))
     votes = defaultdict(list)
-    for line in map(json.loads, Path(sys.argv[2], "suspects.jsonl").open()):
+    for line in map(json.loads, Path(sys.argv[2], "suspects.jsonl").read_bytes().splitlines()):
         if line["label"] > 0.5 and line["margin"] is not None:
             votes[line["prompt"], *sorted([line["chosen"], line["rejected"]])].append(line)
     checked = sorted(

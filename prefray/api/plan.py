@@ -147,6 +147,6 @@ def duration(
         "seconds": [round(flops / rate / share) for share in EFFICIENCY],
         "updates": spec.steps,
         "flops": flops,
-        "assumes": f"{EFFICIENCY[1]:.0%} to {EFFICIENCY[0]:.0%} of {hardware.gpu.tflops:g} TFLOP/s a"
-        f" GPU, and leaves out loading, compiling{', generating' * bool(online)} and evaluating",
+        "assumes": f"{EFFICIENCY[1]:.0%} to {EFFICIENCY[0]:.0%} of {hardware.gpu.tflops:g} TFLOP/s"
+        f" a GPU, and leaves out loading, compiling{', generating' * bool(online)} and evaluating",
     }

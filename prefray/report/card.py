@@ -75,7 +75,8 @@ def model_card(
     return redact_tree(
         f"---\n{yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False)}---\n\n"
         f"# Model card\n\nThis is {quoted(settings['model']['name'])}, trained with prefray on"
-        f" {data}. The {'adapter' if is_adapter else 'model'} is that of update {step:,}, in {dtype}.\n\n"
+        f" {data}. The {'adapter' if is_adapter else 'model'} is that of update {step:,},"
+        f" in {dtype}.\n\n"
         f"{findings}## Settings\n\n```yaml\n{yaml.safe_dump(settings, sort_keys=False)}```\n"
     )
 

@@ -70,7 +70,7 @@ def test_a_generator_and_a_judge_on_the_trainers_gpu_count(planned, model):
     judge = f"online.judge={{type: classifier, name: {model}}}"
     (gpu,) = planned("8b-24gb", "1xH100", judge)["gpus"]
     assert set(gpu["roles"]) == {"trainer", "generator", "judge"}
-    assert 5 * GIB < gpu["roles"]["generator"] and gpu["peak"] == sum(gpu["roles"].values())
+    assert gpu["roles"]["generator"] > 5 * GIB and gpu["peak"] == sum(gpu["roles"].values())
 
 
 def test_data_gives_a_range_for_the_time(planned):

@@ -100,5 +100,5 @@ def test_a_sheet_that_cannot_be_applied_is_refused(path, edit, message):
 
 def test_a_sheet_is_refused_as_data(path):
     sheet_of(PAIRS, path)
-    with pytest.raises(PrefrayError, match="give the sheet as data.corrections"):
+    with pytest.raises(PrefrayError, match=r"give the sheet as data\.corrections"):
         prepare(str(path))

@@ -99,5 +99,5 @@ def test_a_generator_follows_the_trainer_from_the_adapter_alone(config, tmp_path
 
 
 def test_it_needs_lora(config):
-    with pytest.raises(PrefrayError, match="model.quantize is for a frozen base"):
+    with pytest.raises(PrefrayError, match="quantize is for a frozen base"):
         config("model.quantize=nf4")
