@@ -90,7 +90,9 @@ def test_experts_are_left_out_of_a_load_and_then_read_a_layer_at_a_time(tmp_path
         assert len(experts.layer) < 2
 
 
-@pytest.mark.parametrize(("reply", "budget", "packs"), [(5, 100, 1), (5, 10, 4), (40, 100, 4)])
+@pytest.mark.parametrize(
+    ("reply", "budget", "packs"), [(5, 100, 1), (5, 10, 2), (5, 5, 4), (40, 100, 4)]
+)
 def test_a_long_prompt_is_computed_once_for_many_short_replies(reply, budget, packs):
     replies = [Reply(np.full(reply, 5 + n, np.int32), np.ones(reply, bool)) for n in range(8)]
     group = Group(0, np.full(400, 4, np.int32), replies)
