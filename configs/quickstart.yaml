@@ -1,4 +1,4 @@
-# Teaches a small chat model to answer in one line. About a minute on two CPU cores.
+# Teaches a small chat model to answer in one line. About two minutes on two CPU cores.
 output: runs/quickstart
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
