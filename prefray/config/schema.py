@@ -262,6 +262,16 @@ class Config(Section):
         return self.loss.type == "kto"
 
     @property
+    def is_own_reference(self) -> bool:
+        """Whether the reference is the starting model."""
+        return self.uses_reference and not self.reference.name
+
+    @property
+    def starts_at_chance(self) -> bool:
+        """As a model does against itself as the reference, or with a new head."""
+        return self.is_own_reference or self.is_reward
+
+    @property
     def reference_runs(self) -> Literal["first", "beside", "in the trainer"] | None:
         """Before training, beside it, or as the trainer's base with the adapter off."""
         if not self.uses_reference:

@@ -166,10 +166,10 @@ class RunActors:
         loss, opinion = self.spec.config.loss, state.opinion
         if self.spec.config.online or (self.reference_runs == "beside" and not loss.needs_opinion):
             return
-        prefetcher = self.prefetcher
+        group = self.prefetcher.group
         if not self.reference_runs:  # Before its first update, the trainer has the same states.
-            prefetcher = Prefetcher(TrainerAsReference(self.trainers, adapter_off=False), cache)
-        if times := score_all(Prefetcher(prefetcher.group, cache), state.sets):
+            group = TrainerAsReference(self.trainers, adapter_off=False)
+        if times := score_all(Prefetcher(group, cache), state.sets):
             self.setup["reference_pass"] = times
         self.release_idle(state)
         if opinion and not state.step:

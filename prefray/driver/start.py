@@ -19,9 +19,7 @@ PROMPTS, MOST_TOKENS, LONGEST_PROMPT = 4, 96, 512
 def note_start(context: LoopContext) -> None:
     config, state = context.spec.config, context.state
     start: dict[str, Any] = {"replies": replies(context)}
-    # Against itself as the reference, or with a new head, a model starts at chance.
-    is_at_chance = (config.uses_reference and not config.reference.name) or config.is_reward
-    if state.eval_reference and not is_at_chance:
+    if state.eval_reference and not config.starts_at_chance:
         found = policy_scores(context, state.eval_reference, "Evaluating the starting model")
         start["results"] = context.objective.results(*found)[0].numpy()
     state.start = start

@@ -25,12 +25,11 @@ def verdict(
 ) -> Line:
     """`learned` in summary.json. `held_out` is what held_out.json has, if there is one."""
     found = measured(held_out, evaluation) or while_training(config, updates, epoch_steps)
-    own_reference = config.uses_reference and not config.reference.name
     latest = [line.get("rewards/margins") for line in updates[-max(1, len(updates) // 10) :]]
     margins = [
         m for m in [evaluation.get("rewards/margins"), *latest] if isinstance(m, int | float)
     ]
-    is_still = own_reference and bool(margins) and max(map(abs, margins)) < LEAST_MARGIN
+    is_still = config.is_own_reference and bool(margins) and max(map(abs, margins)) < LEAST_MARGIN
     if found.get("measure") == "loss":
         is_still = abs(found["value"] - found["start"]) < LEAST_LOSS_GAIN
     return {"verdict": "unknown"} | found | ({"verdict": "nothing"} if is_still else {})
@@ -69,9 +68,8 @@ def while_training(config: Config, updates: Sequence[Line], epoch_steps: float) 
     later = [
         line for line in unseen[len(unseen) // 2 :] if is_share(line.get("rewards/accuracies"))
     ]
-    starts_at_chance = (config.uses_reference and not config.reference.name) or config.is_reward
     counts = [line.get("pairs") or 1 for line in later]
-    if sum(counts) < LEAST_UNSEEN or not starts_at_chance:
+    if sum(counts) < LEAST_UNSEEN or not config.starts_at_chance:
         return {}
     accuracy = fmean((line["rewards/accuracies"] for line in later), counts)
     on = f"{sum(counts):,} training examples, from before it trained on them"
